@@ -1,0 +1,17 @@
+//! Plain data that every other crate shares. Nothing here touches a node or a cluster.
+
+mod config;
+mod mode;
+mod net;
+mod proxy;
+mod release;
+mod residue;
+mod text;
+
+pub use config::ProxyConfig;
+pub use mode::{Backend, Mode, UnknownMode};
+pub use net::{Family, Protocol};
+pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, SyncState};
+pub use release::Release;
+pub use residue::{ObjectKind, ResidueCount};
+pub use text::{counted, printable};

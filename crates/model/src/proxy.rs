@@ -1,0 +1,102 @@
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{Backend, Family, Mode, ProxyConfig, Release};
+
+/// What one look for this node's kube-proxy found.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Observation {
+    /// No kube-proxy runs in this network namespace.
+    Absent,
+    Running(Box<KubeProxy>),
+    /// One may run, but what it does cannot be told. Holds the reason.
+    Unknown(String),
+}
+
+impl Observation {
+    pub fn proxy(&self) -> Option<&KubeProxy> {
+        match self {
+            Observation::Running(proxy) => Some(proxy),
+            _ => None,
+        }
+    }
+
+    pub fn running_mode(&self) -> Option<Mode> {
+        self.proxy().map(|proxy| proxy.mode)
+    }
+}
+
+/// A running kube-proxy.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct KubeProxy {
+    /// The mode that the process runs in.
+    pub mode: Mode,
+    /// The mode that it would take at its next start. `None` when its configuration cannot be read.
+    pub configured: Option<ConfiguredMode>,
+    pub release: Option<Release>,
+    /// `None` when only its port was found.
+    pub process: Option<ProxyProcess>,
+    pub sync: SyncState,
+    /// The backend behind the `iptables` that this process runs.
+    pub iptables_backend: Option<Backend>,
+    /// The settings in force.
+    #[serde(skip)]
+    pub config: Option<ProxyConfig>,
+    /// What could not be read, in sentences.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct ConfiguredMode {
+    pub mode: Mode,
+    /// The mode is unset, so `mode` is the default of this release.
+    pub defaulted: bool,
+    /// The file that says so; `None` for the command line.
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct ProxyProcess {
+    pub pid: i32,
+    /// Clock ticks from boot to its start. With `pid` it names one process.
+    pub start_ticks: u64,
+    pub form: Form,
+    pub program: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Form {
+    Process,
+    Pod,
+    /// Inside another program, as in k3s.
+    Embedded,
+}
+
+/// When kube-proxy last completed a sync. `None` is "not yet".
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "gauge", rename_all = "snake_case")]
+pub enum SyncState {
+    PerFamily { ipv4: Option<Timestamp>, ipv6: Option<Timestamp> },
+    /// Before about 1.33 one gauge serves both families, so it proves a sync of one of them only.
+    Shared { last: Option<Timestamp> },
+    /// Its metrics cannot be read, or cannot be believed.
+    Unknown { reason: String },
+}
+
+impl SyncState {
+    pub fn last(&self, family: Family) -> Option<Timestamp> {
+        match (self, family) {
+            (SyncState::PerFamily { ipv4, .. }, Family::V4) => *ipv4,
+            (SyncState::PerFamily { ipv6, .. }, Family::V6) => *ipv6,
+            (SyncState::Shared { last }, _) => *last,
+            (SyncState::Unknown { .. }, _) => None,
+        }
+    }
+
+    pub fn latest(&self) -> Option<Timestamp> {
+        self.last(Family::V4).max(self.last(Family::V6))
+    }
+}
