@@ -1,0 +1,15 @@
+//! Finds this node's kube-proxy and asks it what it is doing. Changes nothing, and runs no program.
+
+mod finder;
+mod kubeconfig;
+mod launch;
+mod listener;
+mod metrics;
+mod port;
+mod process;
+mod view;
+
+pub use finder::Finder;
+pub use kubeconfig::ApiServer;
+pub use metrics::{Histogram, Latency, LatencyKind};
+pub use view::{ProcessView, Resolved};

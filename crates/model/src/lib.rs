@@ -8,10 +8,10 @@ mod release;
 mod residue;
 mod text;
 
-pub use config::ProxyConfig;
+pub use config::{ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
-pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, SyncState};
+pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, StoredConfig, SyncState};
 pub use release::Release;
 pub use residue::{ObjectKind, ResidueCount};
 pub use text::{counted, printable};

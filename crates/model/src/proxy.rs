@@ -44,8 +44,21 @@ pub struct KubeProxy {
     /// The settings in force.
     #[serde(skip)]
     pub config: Option<ProxyConfig>,
+    /// The settings that it would take at its next start.
+    #[serde(skip)]
+    pub stored: Option<StoredConfig>,
     /// What could not be read, in sentences.
     pub problems: Vec<String>,
+}
+
+/// A configuration as it stands now, which may have been edited since kube-proxy read it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredConfig {
+    pub config: ProxyConfig,
+    /// The file that holds it, as kube-proxy names it; `None` for the command line.
+    pub file: Option<PathBuf>,
+    /// It is a list of flags, in `file` or not, rather than a KubeProxyConfiguration.
+    pub as_flags: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,0 +1,179 @@
+use std::path::PathBuf;
+
+use proxyshift_model::{ConfiguredMode, KubeProxy, Mode, Observation, SyncState, printable};
+
+use crate::{
+    ApiServer, Latency, kubeconfig,
+    launch::{self, Launch},
+    port::{self, Answers, Port},
+    process::{self, Candidate, Program},
+};
+
+/// Looks for the kube-proxy of the calling thread's network namespace.
+#[derive(Clone, Debug)]
+pub struct Finder {
+    pub host_root: PathBuf,
+    /// Its metrics port, instead of the one that its configuration names.
+    pub url: Option<String>,
+}
+
+/// A process that runs kube-proxy, or may.
+struct Found {
+    candidate: Candidate,
+    launch: Result<Launch, String>,
+    /// The metrics port that this very process holds.
+    port: Option<Port>,
+}
+
+type Sighting = (Observation, Option<Latency>);
+
+impl Finder {
+    /// Blocks for a few milliseconds, or up to 9 s when kube-proxy hangs.
+    pub fn observe(&self) -> Observation {
+        self.observe_with_latency().0
+    }
+
+    pub fn observe_with_latency(&self) -> (Observation, Option<Latency>) {
+        self.look().unwrap_or_else(|reason| (Observation::Unknown(printable(&reason).into_owned()), None))
+    }
+
+    /// The API server that kube-proxy is told to use.
+    pub fn api_server(&self) -> Option<ApiServer> {
+        let found = find().ok()?;
+        found.iter().find_map(|one| kubeconfig::api_server(&one.candidate, one.launch.as_ref().ok()?))
+    }
+
+    fn look(&self) -> Result<Sighting, String> {
+        let given = self.url.as_deref().map(port::addresses_of_url).transpose()?;
+        let found = the_only_one(find()?)?;
+        let port = match (&given, &found) {
+            (Some(addresses), _) => port::listening(addresses)?,
+            (None, Some(Found { port: Some(port), .. })) => Some(*port),
+            (None, Some(found)) if found.is_certain() => None,
+            (None, _) => {
+                port::listening(&port::likely_addresses(None))?.filter(|port| port.listener.uid == 0)
+            }
+        };
+        match (port.map(|port| (port, port.ask())), found) {
+            (Some((port, Ok(answers))), found) => {
+                let found = found.filter(|found| found.is_certain());
+                Ok(answering(found.as_ref(), port, answers))
+            }
+            (Some((_, Err(reason))), Some(found)) => silent(&found, reason),
+            (None, Some(found)) => silent(&found, "it is not listening on its metrics port".into()),
+            (Some((_, Err(reason))), None) => Err(reason),
+            (None, None) if process::host_is_hidden(&self.host_root) => {
+                Err("the host's processes are hidden from this container: it needs hostPID".into())
+            }
+            (None, None) => Ok((Observation::Absent, None)),
+        }
+    }
+}
+
+impl Found {
+    /// k3s and kubelite may be running without their kube-proxy, unless they hold its port.
+    fn is_certain(&self) -> bool {
+        self.candidate.program == Program::KubeProxy || self.port.is_some()
+    }
+
+    fn name(&self) -> String {
+        format!("{} (pid {})", self.candidate.process.program, self.candidate.process.pid)
+    }
+
+    /// The stored settings, if they are provably the ones that the process started with.
+    fn unchanged(&self) -> Option<&Launch> {
+        // k3s wipes its command line, which overrides its files.
+        let launch = self.launch.as_ref().ok().filter(|_| self.candidate.program != Program::K3s);
+        launch.filter(|launch| self.candidate.started_after(launch.changed))
+    }
+}
+
+fn find() -> Result<Vec<Found>, String> {
+    let mut found = Vec::new();
+    for candidate in process::candidates()? {
+        let read = launch::read(candidate.program, &candidate.arguments, &candidate.view).transpose();
+        let config = read.as_ref().and_then(|read| Some(&read.as_ref().ok()?.stored.config));
+        let port = port::held_by(&candidate, &port::likely_addresses(config))?;
+        if read.is_some() || port.is_some() {
+            let launch = read.unwrap_or_else(|| Err("kube-proxy is disabled from the next start".into()));
+            found.push(Found { candidate, launch, port });
+        }
+    }
+    Ok(found)
+}
+
+fn the_only_one(found: Vec<Found>) -> Result<Option<Found>, String> {
+    let (mut certain, mut possible): (Vec<_>, Vec<_>) = found.into_iter().partition(Found::is_certain);
+    if certain.len() > 1 {
+        let names: Vec<_> = certain.iter().map(Found::name).collect();
+        return Err(format!("{} kube-proxies run at once: {}", names.len(), names.join(" and ")));
+    }
+    Ok(certain.pop().or(possible.pop()))
+}
+
+fn answering(found: Option<&Found>, port: Port, answers: Answers) -> Sighting {
+    let Answers { mode, metrics, config } = answers;
+    let sync = match &metrics {
+        Ok(metrics) => metrics.sync(),
+        Err(reason) => SyncState::Unknown { reason: printable(reason).into_owned() },
+    };
+    let mut proxy = describe(found, mode, sync, metrics.as_ref().ok().and_then(|metrics| metrics.release));
+    match config {
+        Ok(config) => proxy.config = Some(config),
+        Err(problem) => proxy.problems.push(printable(&problem).into_owned()),
+    }
+    let instance = port.listener.inode;
+    let latency = metrics.ok().map(|metrics| Latency { instance, mode, histograms: metrics.histograms });
+    (Observation::Running(Box::new(proxy)), latency)
+}
+
+fn silent(found: &Found, reason: String) -> Result<Sighting, String> {
+    let mode = found.unchanged().and_then(|launch| launch.stored.config.mode).filter(|_| found.is_certain());
+    let mode = mode.ok_or_else(|| {
+        format!("{} runs, but its settings do not prove a kube-proxy mode, and {reason}", found.name())
+    })?;
+    let sync = SyncState::Unknown { reason: printable(&reason).into_owned() };
+    Ok((Observation::Running(Box::new(describe(Some(found), mode, sync, None))), None))
+}
+
+fn describe(
+    found: Option<&Found>,
+    mode: Mode,
+    sync: SyncState,
+    release: Option<proxyshift_model::Release>,
+) -> KubeProxy {
+    let default = release.map(|release| release.default_mode());
+    let stored = match found {
+        None => Err("its process was not found, so neither was its configuration".to_owned()),
+        Some(Found { launch: Err(problem), .. }) => Err(problem.clone()),
+        Some(Found { launch: Ok(Launch { stored, .. }), candidate, .. }) => {
+            let hidden =
+                candidate.program == Program::K3s && stored.config.mode.is_none() && default != Some(mode);
+            if hidden {
+                Err("k3s's files set no mode, and it hides its command line".to_owned())
+            } else {
+                Ok(stored.clone())
+            }
+        }
+    };
+    let configured = stored.as_ref().ok().and_then(|stored| {
+        let set = stored.config.mode;
+        Some(ConfiguredMode { mode: set.or(default)?, defaulted: set.is_none(), file: stored.file.clone() })
+    });
+    let mut problems: Vec<_> =
+        stored.as_ref().err().map(|text| printable(text).into_owned()).into_iter().collect();
+    if stored.is_ok() && configured.is_none() {
+        problems.push("no mode is set, and the default depends on a release that could not be read".into());
+    }
+    KubeProxy {
+        mode,
+        configured,
+        release,
+        process: found.map(|found| found.candidate.process.clone()),
+        sync,
+        iptables_backend: found.and_then(|found| found.candidate.view.iptables_backend()),
+        config: found.and_then(Found::unchanged).map(|launch| launch.stored.config.clone()),
+        stored: stored.ok(),
+        problems,
+    }
+}

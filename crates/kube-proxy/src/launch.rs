@@ -1,0 +1,175 @@
+//! The settings that a process would give kube-proxy if it started now.
+
+use std::{
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use proxyshift_model::{Flags, ProxyConfig, StoredConfig};
+use serde_json::Value;
+
+use crate::{ProcessView, process::Program};
+
+const K3S_CONFIG: &str = "/etc/rancher/k3s/config.yaml";
+
+#[derive(Debug)]
+pub struct Launch {
+    pub stored: StoredConfig,
+    /// `--master`, which beats the kubeconfig's server.
+    pub master: Option<String>,
+    /// The latest change to any file that was read.
+    pub changed: SystemTime,
+}
+
+/// `None` when the program is told to run no kube-proxy.
+pub fn read(program: Program, arguments: &[String], view: &ProcessView) -> Result<Option<Launch>, String> {
+    let mut files = Files { view, changed: SystemTime::UNIX_EPOCH };
+    let own = Flags::parse(arguments);
+    let (flags, flags_file) = match program {
+        Program::KubeProxy => (own, None),
+        Program::Kubelite => kubelite_flags(&own, &mut files)?,
+        Program::K3s => match k3s_flags(&own, &mut files)? {
+            Some(found) => found,
+            None => return Ok(None),
+        },
+    };
+    let stored = match flags.value("config").map(Path::new) {
+        Some(path) => {
+            let mut config = ProxyConfig::from_file(&files.read(path)?).map_err(unreadable(path))?;
+            config.hostname_override =
+                flags.value("hostname-override").map(Into::into).or(config.hostname_override);
+            StoredConfig { config, file: Some(path.into()), as_flags: false }
+        }
+        None => {
+            let config = ProxyConfig::from_flags(&flags)
+                .map_err(|error| format!("cannot read kube-proxy's flags: {error}"))?;
+            StoredConfig { config, file: flags_file, as_flags: true }
+        }
+    };
+    Ok(Some(Launch { stored, master: flags.value("master").map(Into::into), changed: files.changed }))
+}
+
+struct Files<'a> {
+    view: &'a ProcessView,
+    changed: SystemTime,
+}
+
+impl Files<'_> {
+    fn read(&mut self, path: &Path) -> Result<Vec<u8>, String> {
+        let (bytes, changed) = self.view.read(path).map_err(unreadable(path))?;
+        self.changed = self.changed.max(changed);
+        Ok(bytes)
+    }
+}
+
+fn unreadable<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> String {
+    move |error| format!("cannot read {}: {error}", path.display())
+}
+
+/// MicroK8s keeps the flags in a file, with quotes and `${VARIABLES}`.
+fn kubelite_flags(own: &Flags, files: &mut Files) -> Result<(Flags, Option<PathBuf>), String> {
+    let path = Path::new(own.value("proxy-args-file").ok_or("kubelite has no --proxy-args-file")?);
+    let text = String::from_utf8_lossy(&files.read(path)?).replace(['"', '\'', '\u{feff}'], "");
+    let expand = |word: &str| {
+        let mut parts = word.split("${");
+        let start = parts.next().unwrap_or_default().to_owned();
+        parts.fold(start, |done, part| {
+            let (name, rest) = part.split_once('}').unwrap_or(("", part));
+            done + files.view.variable(name).unwrap_or_default() + rest
+        })
+    };
+    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let words: Vec<_> = lines.flat_map(str::split_whitespace).map(expand).collect();
+    Ok((Flags::parse(&words), Some(path.into())))
+}
+
+/// k3s reads `config.yaml`, then `config.yaml.d`, then its command line. A later source replaces the
+/// list, unless its key ends in `+`.
+fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<PathBuf>)>, String> {
+    let main = own.value("config").or(files.view.variable("K3S_CONFIG_FILE")).unwrap_or(K3S_CONFIG);
+    let drop_ins = PathBuf::from(format!("{main}.d"));
+    let names = match files.view.list(&drop_ins) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        listed => listed.map_err(unreadable(&drop_ins))?,
+    };
+    let is_yaml = |path: &PathBuf| path.extension().is_some_and(|end| end == "yaml" || end == "yml");
+    let main = files.view.resolve(Path::new(main)).is_ok().then(|| PathBuf::from(main));
+
+    let (mut arguments, mut source, mut disabled) = (Vec::new(), None, false);
+    for path in main.into_iter().chain(names.iter().map(|name| drop_ins.join(name)).filter(is_yaml)) {
+        let document: Value = serde_saphyr::from_reader(&files.read(&path)?[..])
+            .map_err(|error| unreadable(&path)(error.without_snippet().to_string()))?;
+        disabled = document["disable-kube-proxy"].as_bool().unwrap_or(disabled);
+        for (key, replaces) in [("kube-proxy-arg", true), ("kube-proxy-arg+", false)] {
+            let Some(value) = document.get(key) else { continue };
+            if replaces {
+                arguments.clear();
+            }
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            arguments.extend(items.iter().filter_map(Value::as_str).map(str::to_owned));
+            source = Some(path.clone());
+        }
+    }
+    if own.value("kube-proxy-arg").is_some() {
+        (arguments, source) = (own.values("kube-proxy-arg").map(str::to_owned).collect(), None);
+    }
+    let dashed: Vec<_> = arguments.iter().map(|flag| format!("--{}", flag.trim_start_matches('-'))).collect();
+    Ok((!own.switch("disable-kube-proxy").unwrap_or(disabled)).then(|| (Flags::parse(&dashed), source)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proxyshift_model::Mode;
+
+    use super::*;
+    use crate::view::tests::root_with;
+
+    fn stored(program: Program, line: &str, files: &[(&str, &str)]) -> Result<Option<StoredConfig>, String> {
+        let (_root, view) = root_with(files, &[]);
+        let arguments: Vec<_> = line.split(' ').map(str::to_owned).collect();
+        Ok(read(program, &arguments, &view)?.map(|launch| launch.stored))
+    }
+
+    #[test]
+    fn a_config_file_replaces_the_flags() {
+        let line = "kube-proxy --proxy-mode=ipvs --config /c";
+        let found =
+            stored(Program::KubeProxy, line, &[("c", "kind: KubeProxyConfiguration")]).unwrap().unwrap();
+        assert_eq!((found.config.mode, found.file, found.as_flags), (None, Some("/c".into()), false));
+        assert!(
+            stored(Program::KubeProxy, line, &[]).unwrap_err().starts_with("cannot read /c: No such file")
+        );
+    }
+
+    #[test]
+    fn k3s_merges_its_files_and_its_command_line_wins() {
+        let files = [
+            ("etc/rancher/k3s/config.yaml", "kube-proxy-arg:\r\n- proxy-mode=ipvs\r\n"),
+            ("etc/rancher/k3s/config.yaml.d/1.yaml", "kube-proxy-arg+: --ipvs-strict-arp"),
+            ("etc/rancher/k3s/config.yaml.d/2.yaml", "# nothing yet\n"),
+            ("etc/rancher/k3s/config.yaml.d/3.bak", "disable-kube-proxy: true"),
+        ];
+        let merged = stored(Program::K3s, "k3s server", &files).unwrap().unwrap().config;
+        assert_eq!((merged.mode, merged.strict_arp), (Some(Mode::Ipvs), true));
+        let given =
+            stored(Program::K3s, "k3s agent --kube-proxy-arg proxy-mode=nftables", &files).unwrap().unwrap();
+        assert_eq!(
+            (given.config.mode, given.config.strict_arp, given.file),
+            (Some(Mode::Nftables), false, None)
+        );
+        assert_eq!(stored(Program::K3s, "k3s server --disable-kube-proxy", &files), Ok(None));
+    }
+
+    #[test]
+    fn kubelite_reads_its_arguments_file() {
+        let files =
+            [("args", "--kubeconfig=${DATA}/proxy.config\n--proxy-mode \"ipvs\"\n# --proxy-mode=x\n")];
+        let config =
+            stored(Program::Kubelite, "kubelite --proxy-args-file=/args", &files).unwrap().unwrap().config;
+        assert_eq!(
+            (config.mode, config.kubeconfig.as_deref()),
+            (Some(Mode::Ipvs), Some("/data/proxy.config"))
+        );
+    }
+}

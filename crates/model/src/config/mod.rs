@@ -1,0 +1,129 @@
+//! kube-proxy's configuration, from its file, its flags or its `/configz` page.
+
+mod fields;
+mod flags;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use ipnet::IpNet;
+use serde_json::Value;
+
+use crate::{Mode, printable};
+use fields::Fields;
+pub use flags::Flags;
+
+/// The kube-proxy settings that matter to a change of mode, with kube-proxy's defaults filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProxyConfig {
+    /// `None` when unset: the release's default then applies.
+    pub mode: Option<Mode>,
+    pub iptables: ModeSettings,
+    pub ipvs: ModeSettings,
+    pub nftables: ModeSettings,
+    pub localhost_node_ports: bool,
+    /// `ipvs.scheduler`; unset means `rr`.
+    pub scheduler: Option<String>,
+    pub strict_arp: bool,
+    pub ipvs_timeouts: IpvsTimeouts,
+    /// `ipvs.excludeCIDRs`: virtual servers here are never kube-proxy's.
+    pub exclude_cidrs: Vec<IpNet>,
+    /// CIDRs, or words such as `primary`. `/configz` shows `primary` as the CIDRs it stood for.
+    pub node_port_addresses: Vec<String>,
+    pub detect_local: DetectLocal,
+    pub cluster_cidrs: Vec<IpNet>,
+    pub tcp_be_liberal: bool,
+    pub feature_gates: BTreeMap<String, bool>,
+    pub bind_address: Option<String>,
+    pub bind_address_hard_fail: bool,
+    pub healthz_bind_address: Option<String>,
+    pub metrics_bind_address: Option<String>,
+    pub hostname_override: Option<String>,
+    pub kubeconfig: Option<String>,
+}
+
+/// What one mode would use. ipvs mode takes its masquerade settings from the `iptables` section.
+///
+/// From 1.31 to 1.35 `/configz` keeps only the running mode's `masqueradeAll` and periods, so there
+/// the other modes show defaults: ask the stored configuration about those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ModeSettings {
+    pub masquerade_all: bool,
+    pub masquerade_bit: u8,
+    pub sync_period: Duration,
+    pub min_sync_period: Duration,
+}
+
+/// Zero leaves the kernel's value alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct IpvsTimeouts {
+    pub tcp: Duration,
+    pub tcp_fin: Duration,
+    pub udp: Duration,
+}
+
+/// How kube-proxy tells the cluster's own traffic from the rest.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum DetectLocal {
+    #[default]
+    ClusterCidr,
+    NodeCidr,
+    BridgeInterface(String),
+    InterfaceNamePrefix(String),
+    /// A way that a later release added.
+    Other(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConfigError {
+    #[error("it is neither YAML nor JSON: {}", printable(.0))]
+    Syntax(String),
+    #[error("it is not a KubeProxyConfiguration")]
+    WrongKind,
+    #[error("{name}: {}", printable(.problem))]
+    Field { name: String, problem: String },
+}
+
+impl Default for ProxyConfig {
+    fn default() -> ProxyConfig {
+        Fields::exact(&Value::Null).config().expect("with no field set, none can be wrong")
+    }
+}
+
+impl ProxyConfig {
+    /// Reads a v1alpha1 file as kube-proxy does: only its first document counts, keys are case-sensitive,
+    /// unknown ones are ignored, and the last of a repeated key wins.
+    pub fn from_file(mut bytes: &[u8]) -> Result<ProxyConfig, ConfigError> {
+        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+        let document: Value = serde_saphyr::read_with_options(&mut bytes, options)
+            .next()
+            .ok_or(ConfigError::WrongKind)?
+            .map_err(|error| ConfigError::Syntax(error.without_snippet().to_string()))?;
+        if document["kind"] != "KubeProxyConfiguration" {
+            return Err(ConfigError::WrongKind);
+        }
+        Fields::exact(&document).config()
+    }
+
+    /// Reads the flags alone. With `--config`, kube-proxy ignores them: use [`ProxyConfig::from_file`].
+    pub fn from_flags(flags: &Flags) -> Result<ProxyConfig, ConfigError> {
+        Fields::exact(&flags.as_document()?).config()
+    }
+
+    /// Reads `/configz`: kube-proxy's internal type up to 1.35, v1alpha1 after that.
+    pub fn from_configz(bytes: &[u8]) -> Result<ProxyConfig, ConfigError> {
+        let page: Value =
+            serde_json::from_slice(bytes).map_err(|error| ConfigError::Syntax(error.to_string()))?;
+        let document = page.get("kubeproxy.config.k8s.io").filter(|document| document.is_object());
+        Fields::any_case(document.ok_or(ConfigError::WrongKind)?).config_in_force()
+    }
+
+    pub fn settings(&self, mode: Mode) -> &ModeSettings {
+        match mode {
+            Mode::Iptables => &self.iptables,
+            Mode::Ipvs => &self.ipvs,
+            Mode::Nftables => &self.nftables,
+        }
+    }
+}
