@@ -1,0 +1,15 @@
+//! The Kubernetes API as an agent uses it: one Node, written only through `nodes/status`, and Events.
+
+mod backoff;
+mod connect;
+mod error;
+mod event;
+mod node;
+mod report;
+
+pub use backoff::Backoff;
+pub use connect::{Credentials, Server};
+pub use error::Error;
+pub use event::Event;
+pub use node::{NodeState, OwnNode};
+pub use report::{Condition, Report};

@@ -5,7 +5,9 @@ mod mode;
 mod net;
 mod proxy;
 mod release;
+mod request;
 mod residue;
+mod status;
 mod text;
 
 pub use config::{ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig};
@@ -13,5 +15,7 @@ pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, StoredConfig, SyncState};
 pub use release::Release;
+pub use request::{Action, InvalidRequest, Request};
 pub use residue::{ObjectKind, ResidueCount};
+pub use status::{Phase, Status, clipped, keys};
 pub use text::{counted, printable};

@@ -1,0 +1,152 @@
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::printable;
+
+/// The names that proxyshift uses on a Node.
+pub mod keys {
+    pub const REQUEST_ANNOTATION: &str = "proxyshift.dev/request";
+    pub const WAIVE_ANNOTATION: &str = "proxyshift.dev/waive";
+    pub const STATUS_ANNOTATION: &str = "proxyshift.dev/status";
+    pub const MODE_LABEL: &str = "proxyshift.dev/mode";
+    pub const KUBE_PROXY_LABEL: &str = "proxyshift.dev/kube-proxy";
+    pub const RESIDUE_CONDITION: &str = "KubeProxyResidue";
+    pub const BLOCKED_CONDITION: &str = "NFTablesMigrationBlocked";
+}
+
+const SCHEMA: u32 = 1;
+const SIZE_LIMIT: usize = 8 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    Running,
+    Succeeded,
+    Blocked,
+    Failed,
+    RolledBack,
+    Rejected,
+}
+
+impl Phase {
+    pub fn is_final(self) -> bool {
+        self != Phase::Running
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// How a request stands: the value of the status annotation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub schema: u32,
+    /// The annotation's value as the operator wrote it.
+    pub request: String,
+    pub phase: Phase,
+    pub step: String,
+    pub message: String,
+    pub started: Timestamp,
+    pub finished: Option<Timestamp>,
+    #[serde(default)]
+    pub summary: Value,
+}
+
+impl Status {
+    pub fn begin(request: &str, now: Timestamp) -> Status {
+        Status {
+            schema: SCHEMA,
+            request: clipped(request, 256),
+            phase: Phase::Running,
+            step: "running".into(),
+            message: String::new(),
+            started: now,
+            finished: None,
+            summary: json!({}),
+        }
+    }
+
+    pub fn finish(self, phase: Phase, message: String, summary: Value, now: Timestamp) -> Status {
+        Status { phase, step: "done".into(), message, finished: Some(now), summary, ..self }.fitted()
+    }
+
+    /// JSON, always under 8 KiB.
+    pub fn to_annotation(&self) -> String {
+        json!(self.clone().fitted()).to_string()
+    }
+
+    /// `None` for anything but a status of this schema.
+    pub fn from_annotation(text: &str) -> Option<Status> {
+        serde_json::from_str(text).ok().filter(|status: &Status| status.schema == SCHEMA)
+    }
+
+    /// The texts fit even when JSON escapes every byte. The summary loses its largest fields first.
+    fn fitted(mut self) -> Status {
+        self.request = clipped(&self.request, 256);
+        self.step = clipped(&printable(&self.step), 64);
+        self.message = clipped(&printable(&self.message), 3000);
+        let summary = std::mem::take(&mut self.summary);
+        let mut room = SIZE_LIMIT - json!(self).to_string().len();
+        if summary.to_string().len() < room {
+            return Status { summary, ..self };
+        }
+        self.summary = json!({"truncated": true});
+        room -= self.summary.to_string().len();
+        let sized = |(name, value)| (json!([name, value]).to_string().len(), name, value);
+        let mut fields: Vec<(_, &String, &Value)> =
+            summary.as_object().into_iter().flatten().map(sized).collect();
+        fields.sort_by_key(|(size, ..)| *size);
+        for (size, name, value) in fields {
+            let Some(left) = room.checked_sub(size) else { break };
+            (room, self.summary[name]) = (left, value.clone());
+        }
+        self
+    }
+}
+
+/// At most `bytes` long, ending in `…` if anything was cut.
+pub fn clipped(text: &str, bytes: usize) -> String {
+    if text.len() <= bytes {
+        return text.to_owned();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()))])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finished(text: &str, summary: Value) -> Status {
+        let begun = Status { step: text.into(), ..Status::begin(text, Timestamp::MIN) };
+        Status { message: text.into(), finished: Some(Timestamp::MIN), summary, ..begun }
+    }
+
+    #[test]
+    fn the_annotation_is_always_under_8_kib() {
+        for unit in ["", "a", "\"", "\x01", "é", "\u{202e}"] {
+            for size in (0..9000).step_by(499) {
+                let text = unit.repeat(size);
+                let many: Value = (0..size / 8).map(|n| (n.to_string(), n)).collect();
+                for summary in [json!({"a": "x".repeat(size)}), json!([text]), many] {
+                    let annotation = finished(&text, summary).to_annotation();
+                    assert!(annotation.len() < 8192, "{size} of {unit:?}: {}", annotation.len());
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_large_summary_keeps_its_small_fields() {
+        let annotation =
+            finished("plan", json!({"total": 9000, "chains": vec!["KUBE-SVC"; 9000]})).to_annotation();
+        let status = Status::from_annotation(&annotation).unwrap();
+        assert_eq!(status, finished("plan", json!({"total": 9000, "truncated": true})));
+        assert_eq!(status.to_annotation(), annotation);
+        assert_eq!(Status::from_annotation(&annotation.replace("\"schema\":1", "\"schema\":2")), None);
+    }
+}
