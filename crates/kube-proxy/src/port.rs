@@ -1,8 +1,8 @@
 //! kube-proxy's metrics port: where it is, whether to believe it, and what it says.
 
 use std::{
-    io::{BufRead, BufReader},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    io::{BufRead, BufReader, ErrorKind},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream},
     time::Duration,
 };
 
@@ -17,6 +17,7 @@ use crate::{
 
 const DEFAULT_PORT: u16 = 10249;
 const TIMEOUT: Duration = Duration::from_secs(3);
+const KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const LARGEST_MODE: u64 = 64;
 const LARGEST_CONFIGZ: u64 = 1 << 20;
 /// k3s serves the API server's metrics here too.
@@ -81,6 +82,11 @@ fn addresses_of(text: &str) -> Option<Vec<SocketAddr>> {
 pub fn listening(addresses: &[SocketAddr]) -> Result<Option<Port>, String> {
     let mut other = None;
     for &address in addresses {
+        // Proving from /proc that nobody listens makes the kernel walk its whole table of connections.
+        let knock = TcpStream::connect_timeout(&address, KNOCK_TIMEOUT);
+        if knock.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+            continue;
+        }
         match find(address)? {
             Some(port) if port.listener.uid == 0 => return Ok(Some(port)),
             port => other = other.or(port),
