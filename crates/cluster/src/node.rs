@@ -151,3 +151,46 @@ async fn call<T>(
         Err(_) => Err(Error::Unreachable { action, cause: format!("no answer in {} s", limit.as_secs()) }),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{BufRead, BufReader, Write},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    /// A real server cannot be made to expire a version on demand.
+    #[tokio::test]
+    async fn a_watch_resumes_from_its_version_and_lists_again_once_that_has_expired() {
+        let node = |uid, version| json!({"metadata": {"name": "n", "uid": uid, "resourceVersion": version}});
+        let list =
+            |uid, version| json!({"metadata": {"resourceVersion": version}, "items": [node(uid, "1")]});
+        let failure = |code| json!({"kind": "Status", "status": "Failure", "code": code, "message": "no"});
+        let script = [
+            ("metadata.name%3Dn", 200, list("first", "5")),
+            ("resourceVersion=5", 200, json!({"type": "DELETED", "object": node("first", "6")})),
+            ("resourceVersion=6", 200, json!({"type": "ERROR", "object": failure(410)})),
+            ("metadata.name%3Dn", 200, list("second", "9")),
+            ("resourceVersion=9", 403, failure(403)),
+        ];
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        let server = std::thread::spawn(move || {
+            for (expected, code, body) in script {
+                let (stream, _) = listener.accept().unwrap();
+                let head = BufReader::new(&stream).lines().map(Result::unwrap);
+                let head: String = head.take_while(|line| !line.is_empty()).collect();
+                assert!(head.contains(expected), "{head}");
+                writeln!(&stream, "HTTP/1.1 {code} \r\nConnection: close\r\n\r\n{body}").unwrap();
+            }
+        });
+        let mut seen = Vec::new();
+        let own = OwnNode::new(config.try_into().unwrap(), "n");
+        let Err(error) = own.follow(|state| seen.push(state.map(|state| state.uid))).await;
+        assert!(matches!(error, Error::Refused { code: 403, .. }), "{error}");
+        assert_eq!(seen, [Some("first".into()), None, Some("second".into())]);
+        server.join().unwrap();
+    }
+}
