@@ -1,0 +1,210 @@
+//! Carries requests from the Node to the worker, and the worker's view back.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::anyhow;
+use proxyshift_cluster::{Backoff, Credentials, Error, NodeState, OwnNode, Report, Server};
+use proxyshift_model::{Status, keys, printable};
+use tokio::{sync::watch, time::sleep};
+use tracing::{debug, info, warn};
+
+use super::{Args, Message, View, server_address};
+use crate::host::Host;
+
+/// A connection that lasts this long has worked, so the next failure starts with a short pause.
+const STABLE: Duration = Duration::from_secs(30);
+/// How often to see whether a heartbeat is due, or kube-proxy has shown the API server's address.
+const RECHECK: Duration = Duration::from_secs(30);
+
+pub struct Link {
+    host: Host,
+    name: String,
+    given_server: Option<Server>,
+    inbox: mpsc::Sender<Message>,
+    connected: Arc<AtomicBool>,
+    /// The request annotation's value when last seen.
+    request: Option<String>,
+    node: Option<Arc<OwnNode>>,
+    state: watch::Sender<Option<NodeState>>,
+    publisher: Publisher,
+}
+
+impl Link {
+    /// Fails on missing or broken credentials, which no retry would mend.
+    pub async fn new(
+        host: &Host,
+        args: &Args,
+        view: watch::Receiver<View>,
+        inbox: mpsc::Sender<Message>,
+        connected: Arc<AtomicBool>,
+    ) -> anyhow::Result<Link> {
+        let name = args.node_name()?;
+        let client = Credentials::load().await.and_then(|found| found.node(&name, args.api_server.as_ref()));
+        client.map_err(|error| anyhow!("{error}. To run without a cluster, pass --standalone"))?;
+        let (state, seen) = watch::channel(None);
+        let publisher = Publisher { view, state: seen, events_sent: 0 };
+        let (host, given_server) = (host.clone(), args.api_server.clone());
+        Ok(Link { host, name, given_server, inbox, connected, request: None, node: None, state, publisher })
+    }
+
+    pub async fn run(&mut self) -> Infallible {
+        let mut backoff = Backoff::default();
+        loop {
+            let began = Instant::now();
+            let ended = self.converse().await;
+            self.connected.store(false, Ordering::Relaxed);
+            self.state.send_replace(None);
+            if began.elapsed() > STABLE {
+                backoff.reset();
+            }
+            if let Err(error) = ended {
+                let pause = backoff.pause();
+                warn!(error = %printable(&error.to_string()), retry_in = ?pause, "no contact with the API server");
+                sleep(pause).await;
+            }
+        }
+    }
+
+    /// Writes what the worker did last, before the agent stops.
+    pub async fn report_once(&mut self) {
+        if let Some(node) = &self.node
+            && let Err(error) = self.publisher.publish(node).await
+        {
+            warn!(%error, "the Node is not up to date; the next start will update it");
+        }
+    }
+
+    /// Ends on a failure, or when a better address turns up.
+    async fn converse(&mut self) -> Result<(), Error> {
+        let credentials = Credentials::load().await?;
+        let mut server = self.given_server.clone();
+        if server.is_none() && credentials.depend_on_kube_proxy() {
+            server = own_address(&self.host).await;
+        }
+        let through_service = server.is_none() && credentials.depend_on_kube_proxy();
+        if through_service {
+            warn!(
+                "no kube-proxy shows the API server's address, so using the kubernetes Service: set --api-server"
+            );
+        }
+        let node = self.node.insert(Arc::new(credentials.node(&self.name, server.as_ref())?)).clone();
+
+        let mut existed = None;
+        let follow = node.follow(|state| {
+            if existed.replace(state.is_some()) != Some(state.is_some()) {
+                match state {
+                    Some(_) => info!(
+                        node = self.name,
+                        server = server.as_ref().map(Server::url),
+                        "watching the Node"
+                    ),
+                    None => warn!(node = self.name, "there is no such Node: waiting for it"),
+                }
+            }
+            let annotation = |key| state.as_ref()?.annotations.get(key);
+            let request = annotation(keys::REQUEST_ANNOTATION).filter(|value| !value.trim().is_empty());
+            if let Some(value) = request.filter(|value| Some(*value) != self.request.as_ref()) {
+                let shown =
+                    annotation(keys::STATUS_ANNOTATION).and_then(|text| Status::from_annotation(text));
+                let _ = self.inbox.send(Message::Request { value: value.clone(), shown });
+                self.request = Some(value.clone());
+            }
+            self.connected.store(state.is_some(), Ordering::Relaxed);
+            self.state.send_replace(state);
+        });
+        let better_address = async {
+            loop {
+                sleep(RECHECK).await;
+                if own_address(&self.host).await.is_some() {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            failed = follow => failed.map(|never| match never {}),
+            never = self.publisher.run(&node) => match never {},
+            () = better_address, if through_service => Ok(()),
+        }
+    }
+}
+
+async fn own_address(host: &Host) -> Option<Server> {
+    let host = host.clone();
+    tokio::task::spawn_blocking(move || server_address::find(&host)).await.ok()?
+}
+
+struct Publisher {
+    view: watch::Receiver<View>,
+    state: watch::Receiver<Option<NodeState>>,
+    events_sent: u64,
+}
+
+impl Publisher {
+    async fn run(&mut self, node: &OwnNode) -> Infallible {
+        let (mut backoff, mut last) = (Backoff::default(), None);
+        loop {
+            match self.publish(node).await {
+                // Someone undoes our writes: do not fight them at full speed.
+                Ok(Some(report))
+                    if last.as_ref().is_some_and(|(same, at)| *same == report && is_recent(at)) =>
+                {
+                    sleep(backoff.pause()).await;
+                    last = Some((report, Instant::now()));
+                }
+                Ok(Some(report)) => {
+                    backoff.reset();
+                    last = Some((report, Instant::now()));
+                }
+                Ok(None) => {}
+                Err(error) => {
+                    let pause = backoff.pause();
+                    warn!(error = %printable(&error.to_string()), retry_in = ?pause, "cannot write to the API server");
+                    sleep(pause).await;
+                    continue;
+                }
+            }
+            tokio::select! {
+                Ok(()) = self.view.changed() => {}
+                Ok(()) = self.state.changed() => {}
+                () = sleep(RECHECK) => {}
+            }
+        }
+    }
+
+    /// Returns the report if it had to be written.
+    async fn publish(&mut self, node: &OwnNode) -> Result<Option<Report>, Error> {
+        let Some(state) = self.state.borrow_and_update().clone() else { return Ok(None) };
+        let (report, events): (_, Vec<_>) = {
+            let view = self.view.borrow_and_update();
+            (
+                view.report(&state),
+                view.events.iter().filter(|(n, _)| *n > self.events_sent).cloned().collect(),
+            )
+        };
+        let written = node.publish(&report, &state).await?;
+        if written {
+            debug!("updated the Node");
+        }
+        for (number, event) in events {
+            match node.record(&event, &state).await {
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) => warn!(%error, "dropped an Event"),
+                Ok(()) => {}
+            }
+            self.events_sent = number;
+        }
+        Ok(written.then_some(report))
+    }
+}
+
+fn is_recent(moment: &Instant) -> bool {
+    moment.elapsed() < STABLE
+}

@@ -1,0 +1,131 @@
+use std::{
+    fmt,
+    io::{self, IsTerminal},
+    net::{Ipv4Addr, Ipv6Addr},
+    str::FromStr,
+};
+
+use anyhow::{Context, anyhow};
+use proxyshift_cluster::Server;
+use proxyshift_model::printable;
+use tokio::net::TcpListener;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// The Node to watch [default: the host name]
+    #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
+    node_name: Option<String>,
+
+    /// Where to serve /metrics, /healthz and /readyz; without a host, on every address
+    #[arg(long, value_name = "[HOST]:PORT", default_value = ":19249")]
+    pub(super) listen: Listen,
+
+    /// Only export metrics: use no API server and run no requests
+    #[arg(long)]
+    pub(super) standalone: bool,
+
+    /// The API server's own address [default: KUBECONFIG's, else the one that kube-proxy uses]
+    #[arg(long, value_name = "URL", conflicts_with = "standalone")]
+    pub(super) api_server: Option<Server>,
+
+    /// How to write logs to standard error
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text, ignore_case = true)]
+    log_format: LogFormat,
+
+    /// error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Args {
+    pub(super) fn node_name(&self) -> anyhow::Result<String> {
+        if let Some(name) = &self.node_name {
+            return Ok(name.clone());
+        }
+        let host =
+            std::fs::read_to_string("/proc/sys/kernel/hostname").context("cannot read the host name")?;
+        node_name(&host).map_err(|problem| anyhow!("{problem}: give --node-name"))
+    }
+
+    pub(super) fn start_logging(&self) {
+        // The API client repeats, without context, each error that it also returns to us.
+        let others = if self.log_level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
+        let filter = Targets::new().with_default(others).with_target("proxyshift", self.log_level);
+        let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+        let lines = match self.log_format {
+            LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
+        tracing_subscriber::registry().with(lines).with(filter).init();
+    }
+}
+
+/// The kubelet trims and lower-cases its node's name too.
+fn node_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_ascii_lowercase();
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
+    if (1..=253).contains(&name.len()) && name.chars().all(allowed) {
+        Ok(name)
+    } else {
+        Err(format!("\"{}\" is not a Node's name: use letters, digits, - and .", printable(&name)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listen {
+    host: String,
+    port: u16,
+}
+
+impl Listen {
+    pub async fn bind(&self) -> io::Result<TcpListener> {
+        if !self.host.is_empty() {
+            return TcpListener::bind((self.host.as_str(), self.port)).await;
+        }
+        // The first serves both families; the second is for kernels without IPv6.
+        let every = [(Ipv6Addr::UNSPECIFIED, self.port).into(), (Ipv4Addr::UNSPECIFIED, self.port).into()];
+        TcpListener::bind::<&[std::net::SocketAddr]>(&every).await
+    }
+}
+
+impl FromStr for Listen {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Listen, Self::Err> {
+        let (host, port) = text.trim().rsplit_once(':').unwrap_or(("", text.trim()));
+        let port = port.parse().map_err(|_| "it must end in a port, as :19249 or 127.0.0.1:19249 do")?;
+        Ok(Listen { host: host.trim_matches(['[', ']']).to_owned(), port })
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_and_names_parse_as_people_type_them() {
+        for (text, clean) in [("80", ":80"), (" [::1]:80 ", "[::1]:80"), ("[10.0.0.1]:80", "10.0.0.1:80")] {
+            assert_eq!(text.parse::<Listen>().unwrap().to_string(), clean);
+        }
+        assert!("127.0.0.1".parse::<Listen>().is_err());
+        assert_eq!(node_name("Node-1.example\n").unwrap(), "node-1.example");
+        assert!(node_name("a,metadata.name=b").is_err() && node_name(" ").is_err());
+    }
+}

@@ -1,0 +1,91 @@
+//! `proxyshift agent`. One worker thread reads and changes the node, and shares a [`View`] of it. The
+//! main thread serves that view over HTTP, writes it to the Node, and hands requests to the worker.
+
+mod api;
+mod args;
+mod http;
+mod ledger;
+mod metrics;
+mod monitor;
+mod queue;
+mod server_address;
+mod view;
+mod worker;
+
+use std::{
+    sync::{Arc, atomic::AtomicBool, mpsc},
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{oneshot, watch},
+    time::timeout,
+};
+use tracing::{info, warn};
+
+use crate::host::Host;
+pub use args::Args;
+use view::View;
+use worker::Message;
+
+/// Together these stay inside Kubernetes' default grace period of 30 s.
+const WORKER_GRACE: Duration = Duration::from_secs(22);
+const LAST_REPORT_GRACE: Duration = Duration::from_secs(3);
+
+pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
+    args.start_logging();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(host, args));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (publisher, view) = watch::channel(View::default());
+    let (inbox, messages) = mpsc::channel();
+    let connected = Arc::new(AtomicBool::new(false));
+    let mut link = match args.standalone {
+        true => None,
+        false => Some(api::Link::new(&host, &args, view.clone(), inbox.clone(), connected.clone()).await?),
+    };
+    let listener = args.listen.bind().await.with_context(|| format!("cannot listen on {}", args.listen))?;
+    info!(version = env!("CARGO_PKG_VERSION"), listen = %listener.local_addr()?, "agent started");
+    tokio::spawn(http::serve(listener, http::Pages { view, connected: link.is_some().then_some(connected) }));
+
+    // `alive` is dropped however the thread ends.
+    let (alive, mut worker_ended) = oneshot::channel::<()>();
+    let takes_requests = link.is_some();
+    std::thread::Builder::new().name("worker".into()).spawn(move || {
+        let _alive = alive;
+        worker::run(host, takes_requests, &messages, publisher);
+    })?;
+
+    let talk = async {
+        match &mut link {
+            Some(link) => link.run().await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        _ = talk => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        _ = &mut worker_ended => bail!("the worker thread stopped unexpectedly"),
+    }
+
+    info!("stopping");
+    let _ = inbox.send(Message::Stop);
+    if timeout(WORKER_GRACE, worker_ended).await.is_err() {
+        warn!("work is still going on; the next start will finish it");
+    }
+    if let Some(link) = &mut link
+        && timeout(LAST_REPORT_GRACE, link.report_once()).await.is_err()
+    {
+        warn!("the Node is not up to date; the next start will update it");
+    }
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! Keeps the view of the node current, at a bounded share of one core.
+
+use std::time::{Duration, Instant};
+
+use nix::time::{ClockId, clock_gettime};
+use proxyshift_model::{Backend, Family, Mode, Observation, printable};
+use tokio::sync::watch;
+use tracing::{debug, info};
+
+use super::View;
+use crate::host::Host;
+
+/// Rests, as multiples of the CPU time just spent: 1.4% of a core for scans and 0.4% for looks at
+/// kube-proxy while the rules keep changing, and 0.05% while they do not.
+const SCAN_REST: u32 = 70;
+const BUSY_LOOK_REST: u32 = 250;
+const QUIET_REST: u32 = 2000;
+const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(30));
+/// kube-proxy sets its sync gauge a moment after its rules appear.
+const SETTLING: Duration = Duration::from_secs(5);
+/// The fingerprint cannot see every change.
+const SLOW_SCAN: Duration = Duration::from_secs(600);
+const RETRY_SCAN: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Monitor {
+    fingerprint: Option<(u64, Instant)>,
+    look: Option<(Effort, Observation)>,
+    scan: Option<Scan>,
+}
+
+struct Scan {
+    effort: Effort,
+    fingerprint: u64,
+    standing: Standing,
+    succeeded: bool,
+}
+
+/// One piece of work: when it ended, and the CPU time that it took.
+#[derive(Clone, Copy)]
+struct Effort {
+    ended: Instant,
+    cost: Duration,
+}
+
+/// The parts of an observation that decide what counts as residue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Standing {
+    Absent,
+    Unknown,
+    Running { mode: Mode, pid: Option<i32>, backend: Option<Backend>, synced: [bool; 2] },
+}
+
+impl Monitor {
+    /// Makes the next tick read everything, however recently it was read.
+    pub fn hurry(&mut self) {
+        (self.look, self.scan) = (None, None);
+    }
+
+    pub fn tick(&mut self, host: &Host, view: &watch::Sender<View>) {
+        let (fingerprint, now) = (host.fingerprint(), Instant::now());
+        let since = self.fingerprint.filter(|(last, _)| *last == fingerprint).map_or(now, |(_, since)| since);
+        self.fingerprint = Some((fingerprint, since));
+        let busy = now - since < SETTLING;
+
+        let wants_scan = |monitor: &Monitor, observation: &Observation| {
+            monitor.scan.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &Standing::of(observation), now))
+        };
+        // A scan is judged against the kube-proxy of that moment, never against an earlier look.
+        if self
+            .look
+            .as_ref()
+            .is_some_and(|(effort, seen)| !effort.look_is_due(busy, now) && !wants_scan(self, seen))
+        {
+            return;
+        }
+        let ((observation, latency), effort) = Effort::of(|| host.finder.observe_with_latency());
+        let scan = wants_scan(self, &observation).then(|| Effort::of(|| host.survey(&observation)));
+        if let Some((survey, effort)) = &scan {
+            debug!(cpu_seconds = effort.cost.as_secs_f64(), "scanned the node");
+            let (standing, succeeded) = (Standing::of(&observation), survey.residue.is_ok());
+            self.scan = Some(Scan { effort: *effort, fingerprint, standing, succeeded });
+        }
+        self.look = Some((effort, observation.clone()));
+        view.send_modify(|view| {
+            if view.observation.as_ref().map(Standing::of) != Some(Standing::of(&observation)) {
+                log_observation(&observation);
+            }
+            (view.observation, view.observed_at) = (Some(observation), Some(effort.ended));
+            latency.into_iter().for_each(|latency| view.latencies.absorb(latency));
+            if let Some((survey, effort)) = scan {
+                let before = view.residue_condition();
+                view.residue = Some(survey.residue);
+                view.scans += 1;
+                view.scan_time += effort.cost;
+                let after = view.residue_condition();
+                if after.reason != before.reason {
+                    info!(reason = after.reason, detail = %printable(&after.message), "residue");
+                    if after.holds == Some(true) {
+                        view.announce(true, after.reason, after.message);
+                    }
+                }
+            }
+        });
+    }
+}
+
+impl Scan {
+    fn is_due(&self, fingerprint: u64, standing: &Standing, now: Instant) -> bool {
+        let age = now.saturating_duration_since(self.effort.ended);
+        let changed = self.fingerprint != fingerprint || self.standing != *standing;
+        let longest = if self.succeeded { SLOW_SCAN } else { RETRY_SCAN };
+        match changed {
+            true => age >= self.effort.cost * SCAN_REST,
+            false => age >= longest.max(self.effort.cost * QUIET_REST),
+        }
+    }
+}
+
+impl Effort {
+    fn of<T>(work: impl FnOnce() -> T) -> (T, Effort) {
+        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+        let (began, before) = (Instant::now(), cpu_time());
+        let result = work();
+        let cost = before.and_then(|before| Ok(cpu_time()?.saturating_sub(before)));
+        (result, Effort { ended: Instant::now(), cost: cost.unwrap_or_else(|_| began.elapsed()) })
+    }
+
+    fn look_is_due(&self, busy: bool, now: Instant) -> bool {
+        let quiet = (self.cost * QUIET_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
+        let rest = if busy { quiet.min(self.cost * BUSY_LOOK_REST) } else { quiet };
+        now.saturating_duration_since(self.ended) >= rest
+    }
+}
+
+impl Standing {
+    fn of(observation: &Observation) -> Standing {
+        match observation {
+            Observation::Absent => Standing::Absent,
+            Observation::Unknown(_) => Standing::Unknown,
+            Observation::Running(proxy) => Standing::Running {
+                mode: proxy.mode,
+                pid: proxy.process.as_ref().map(|process| process.pid),
+                backend: proxy.iptables_backend,
+                synced: Family::ALL.map(|family| proxy.sync.last(family).is_some()),
+            },
+        }
+    }
+}
+
+fn log_observation(observation: &Observation) {
+    match observation {
+        Observation::Absent => info!("no kube-proxy runs"),
+        Observation::Unknown(reason) => info!(reason, "cannot tell what kube-proxy does"),
+        Observation::Running(proxy) => {
+            info!(mode = %proxy.mode, synced = proxy.sync.latest().is_some(), "kube-proxy runs");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The scans of one simulated day of one-second ticks, and their share of a core.
+    fn day(cost: Duration, changing: bool) -> (u32, f64) {
+        let start = Instant::now();
+        let (mut last, mut scans) = (None::<Scan>, 0);
+        for second in 0..86_400 {
+            let (now, fingerprint) = (start + Duration::from_secs(second), if changing { second } else { 0 });
+            if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &Standing::Absent, now)) {
+                let effort = Effort { ended: now + cost, cost };
+                last = Some(Scan { effort, fingerprint, standing: Standing::Absent, succeeded: true });
+                scans += 1;
+            }
+        }
+        (scans, (cost * scans).as_secs_f64() / 86_400.0)
+    }
+
+    #[test]
+    fn scans_keep_to_their_share_of_a_core() {
+        for cost in [20, 100, 1500].map(Duration::from_millis) {
+            let ((_, busy), (quiet_scans, quiet)) = (day(cost, true), day(cost, false));
+            assert!((0.009..0.015).contains(&busy), "{cost:?}: {busy}");
+            assert!(quiet < 0.00052 && quiet_scans >= 24, "{cost:?}: {quiet}");
+        }
+    }
+}

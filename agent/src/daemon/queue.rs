@@ -1,0 +1,184 @@
+//! Runs each request value once, in the order of arrival.
+
+use std::collections::VecDeque;
+
+use jiff::Timestamp;
+use proxyshift_model::{Phase, Request, Status, printable};
+use proxyshift_state::Error;
+use serde_json::json;
+use tokio::sync::watch;
+use tracing::{error, info, warn};
+
+use super::{
+    View,
+    ledger::{Ledger, same_request},
+};
+use crate::{
+    host::Host,
+    requests::{self, Attempt, Outcome},
+};
+
+const FILE: &str = "requests";
+const MOST_WAITING: usize = 16;
+const WAITING: &str = "waiting";
+const REPEATED: &str = "repeated";
+
+pub struct Queue<'a> {
+    host: &'a Host,
+    view: &'a watch::Sender<View>,
+    ledger: Ledger,
+    /// Why the ledger on disk must not be replaced.
+    frozen: Option<String>,
+    unsaved: bool,
+    waiting: VecDeque<(String, Option<Status>)>,
+    /// Set while the latest request is one that an earlier run began: what to say before its outcome.
+    preface: Option<String>,
+}
+
+impl<'a> Queue<'a> {
+    pub fn open(host: &'a Host, view: &'a watch::Sender<View>) -> Queue<'a> {
+        let (ledger, frozen) = match host.state.read::<Ledger>(FILE) {
+            Ok(ledger) => (ledger.unwrap_or_default(), None),
+            Err(error) => {
+                error!(%error, "earlier requests are known only from the Node's status");
+                (Ledger::default(), matches!(error, Error::TooNew { .. }).then(|| error.to_string()))
+            }
+        };
+        let interrupted = ledger.latest().is_some_and(|status| !status.phase.is_final());
+        let preface = interrupted.then(|| "Resumed after the agent restarted. ".to_owned());
+        view.send_modify(|view| view.status = ledger.latest().cloned());
+        Queue { host, view, ledger, frozen, unsaved: false, waiting: VecDeque::new(), preface }
+    }
+
+    pub fn offer(&mut self, value: String, shown: Option<Status>) {
+        self.waiting.push_back((value, shown));
+        if self.waiting.len() > MOST_WAITING
+            && let Some((value, _)) = self.waiting.pop_front()
+        {
+            let message = format!("{value}: dropped, as {MOST_WAITING} later requests are waiting");
+            warn!("{}", printable(&message));
+            self.view.send_modify(|view| view.announce(true, "RequestDropped", message));
+        }
+    }
+
+    /// The change that was recovered is the interrupted request's work, which a second run will not see.
+    pub fn note_recovery(&mut self, recovered: &str) {
+        if let Some(preface) = &mut self.preface {
+            *preface += &format!("{}. Then: ", recovered.trim_end_matches('.'));
+        }
+    }
+
+    /// Takes one step, and says whether it got anywhere. `refresh` runs before an outcome is shown.
+    pub fn advance(&mut self, refresh: impl FnOnce()) -> bool {
+        if self.unsaved {
+            let _ = self.save();
+        }
+        if let Some(status) = self.ledger.latest().filter(|status| !status.phase.is_final()) {
+            return self.attempt(status.clone(), refresh);
+        }
+        let Some((value, shown)) = self.waiting.pop_front() else { return false };
+        self.admit(Status::begin(&value, Timestamp::now()), shown);
+        true
+    }
+
+    fn admit(&mut self, status: Status, shown: Option<Status>) {
+        let shown =
+            shown.filter(|shown| shown.phase.is_final() && same_request(&shown.request, &status.request));
+        if self.ledger.latest().is_some_and(|latest| latest.request == status.request) {
+            return;
+        }
+        if let Some(earlier) = self.ledger.find(&status.request).cloned() {
+            info!(request = %printable(&status.request), "request has already run");
+            return self.show(repeated(earlier, status.request));
+        }
+        if let Some(shown) = shown {
+            // The state directory is new, but the Node remembers.
+            return self.show(Status { request: status.request, ..shown });
+        }
+        let request = match status.request.parse::<Request>() {
+            Ok(request) => request,
+            Err(error) => return self.conclude(status, refusal(Phase::Rejected, error.to_string()), || ()),
+        };
+        self.ledger.put(status.clone());
+        match self.save() {
+            Err(problem) if request.action.changes_node() => {
+                let message = format!("Nothing was changed, as the request cannot be recorded: {problem}");
+                self.conclude(status, refusal(Phase::Failed, message), || ());
+            }
+            _ => {
+                info!(%request, "request started");
+                self.view.send_modify(|view| view.status = Some(status));
+            }
+        }
+    }
+
+    fn attempt(&mut self, status: Status, refresh: impl FnOnce()) -> bool {
+        let attempt = match status.request.parse() {
+            Ok(request) => requests::run(self.host, &request),
+            Err(error) => Attempt::Done(refusal(Phase::Rejected, format!("{error}"))),
+        };
+        match attempt {
+            Attempt::Done(outcome) => {
+                self.conclude(status, outcome, refresh);
+                return true;
+            }
+            Attempt::Busy if status.step == WAITING => {}
+            Attempt::Busy => {
+                info!(request = status.request, "request waits for another change to end");
+                let message = "Another proxyshift is changing this node".into();
+                self.show(Status { step: WAITING.into(), message, ..status });
+            }
+        }
+        false
+    }
+
+    fn conclude(&mut self, status: Status, outcome: Outcome, refresh: impl FnOnce()) {
+        let message = self.preface.take().unwrap_or_default() + &outcome.message;
+        let status = status.finish(outcome.phase, message, outcome.summary, Timestamp::now());
+        info!(request = %printable(&status.request), phase = %status.phase, result = status.message, "request ended");
+        self.keep(status.clone());
+        refresh();
+        let action = status.request.parse::<Request>().ok().map(|request| request.action);
+        self.view.send_modify(|view| {
+            *view.requests.entry((action, status.phase)).or_default() += 1;
+            let message = format!("{}: {}", status.request, status.message);
+            view.announce(status.phase != Phase::Succeeded, format!("Request{}", status.phase), message);
+            view.status = Some(status);
+        });
+    }
+
+    fn show(&mut self, status: Status) {
+        self.keep(status.clone());
+        self.view.send_modify(|view| view.status = Some(status));
+    }
+
+    fn keep(&mut self, status: Status) {
+        self.ledger.put(status);
+        if let Err(error) = self.save() {
+            warn!(error, "cannot record the request yet");
+        }
+    }
+
+    fn save(&mut self) -> Result<(), String> {
+        let saved = match &self.frozen {
+            Some(reason) => Err(reason.clone()),
+            None => self.host.state.write(FILE, &self.ledger).map_err(|error| error.to_string()),
+        };
+        self.unsaved = saved.is_err();
+        saved
+    }
+}
+
+fn refusal(phase: Phase, message: String) -> Outcome {
+    Outcome { phase, message, summary: json!({}) }
+}
+
+/// An earlier outcome, marked so that nobody takes it for a new one.
+fn repeated(earlier: Status, request: String) -> Status {
+    if earlier.step == REPEATED || earlier.phase == Phase::Rejected {
+        return Status { request, ..earlier };
+    }
+    let message =
+        format!("Not run again: give it a new @ID for that. At {:.0}: {}", earlier.started, earlier.message);
+    Status { request, step: REPEATED.into(), message, ..earlier }
+}
