@@ -1,1 +1,17 @@
-fn main() {}
+//! The `proxyshift` binary: commands for one node, and the daemon that runs them on request.
+
+mod cli;
+mod commands;
+mod daemon;
+mod exit;
+mod host;
+mod requests;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    cli::Cli::parse().run().into()
+}

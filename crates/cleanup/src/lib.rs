@@ -1,0 +1,22 @@
+//! Removes what a mode of kube-proxy left behind, and puts it back.
+//!
+//! A cleanup is: judge who may remove what, plan, back up, journal, remove, read the kernel again.
+
+mod authority;
+mod backup;
+mod cleaner;
+mod error;
+mod flows;
+mod holders;
+mod journal;
+mod placement;
+mod plan;
+mod remove;
+mod restore;
+
+pub use authority::Selection;
+pub use cleaner::{Cleaner, Cleanup};
+pub use error::Error;
+pub use flows::delete_misdirected;
+pub use plan::{Kept, Plan, Removal};
+pub use restore::Restoration;

@@ -1,0 +1,22 @@
+//! What kube-proxy owns in a snapshot of the kernel, which of that is residue, and what it routes.
+
+pub mod catalogue;
+pub mod routes;
+pub mod walk;
+
+mod accepts;
+mod assessment;
+mod inventory;
+mod neighbours;
+mod object;
+mod ownership;
+mod scope;
+mod standing;
+
+pub use accepts::{Reliance, reliances};
+pub use assessment::Assessment;
+pub use inventory::{Holding, Owner, inventory};
+pub use neighbours::Neighbour;
+pub use object::{Object, Owned, Plane, Standing};
+pub use scope::Summary;
+pub use standing::Live;

@@ -1,0 +1,23 @@
+//! Reads and writes the kernel's packet-handling state. Knows nothing of Kubernetes.
+//!
+//! Reading changes nothing: no table is created and no counter is reset.
+
+pub mod conntrack;
+pub mod ipset;
+pub mod ipvs;
+pub mod links;
+pub mod nfacct;
+pub mod nftables;
+pub mod ruleset;
+pub mod sysctl;
+pub mod xtables;
+
+mod archive;
+mod error;
+mod modules;
+mod netlink;
+mod snapshot;
+
+pub use archive::Archive;
+pub use error::Error;
+pub use snapshot::{Scope, Snapshot, Source};

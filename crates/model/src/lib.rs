@@ -7,6 +7,7 @@ mod proxy;
 mod release;
 mod request;
 mod residue;
+mod service_map;
 mod status;
 mod text;
 
@@ -17,5 +18,8 @@ pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, Stor
 pub use release::Release;
 pub use request::{Action, InvalidRequest, Request};
 pub use residue::{ObjectKind, ResidueCount};
+pub use service_map::{
+    Client, Frontend, FrontendAddress, Handling, NodePortAddresses, PodTraffic, Route, ServiceMap,
+};
 pub use status::{Phase, Status, clipped, keys};
 pub use text::{counted, printable};

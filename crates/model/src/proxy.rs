@@ -51,6 +51,23 @@ pub struct KubeProxy {
     pub problems: Vec<String>,
 }
 
+impl KubeProxy {
+    /// One of which nothing else is known.
+    pub fn new(mode: Mode, sync: SyncState) -> KubeProxy {
+        KubeProxy {
+            mode,
+            configured: None,
+            release: None,
+            process: None,
+            sync,
+            iptables_backend: None,
+            config: None,
+            stored: None,
+            problems: Vec::new(),
+        }
+    }
+}
+
 /// A configuration as it stands now, which may have been edited since kube-proxy read it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredConfig {
@@ -92,11 +109,18 @@ pub enum Form {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "gauge", rename_all = "snake_case")]
 pub enum SyncState {
-    PerFamily { ipv4: Option<Timestamp>, ipv6: Option<Timestamp> },
+    PerFamily {
+        ipv4: Option<Timestamp>,
+        ipv6: Option<Timestamp>,
+    },
     /// Before about 1.33 one gauge serves both families, so it proves a sync of one of them only.
-    Shared { last: Option<Timestamp> },
+    Shared {
+        last: Option<Timestamp>,
+    },
     /// Its metrics cannot be read, or cannot be believed.
-    Unknown { reason: String },
+    Unknown {
+        reason: String,
+    },
 }
 
 impl SyncState {

@@ -104,7 +104,9 @@ impl StateDir {
         let path = self.path(directory);
         let entries = match fs::read_dir(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(Error::io("list", &path))?,
+            other => {
+                other.and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(Error::io("list", &path))?
+            }
         };
         let mut names: Vec<String> = entries
             .into_iter()

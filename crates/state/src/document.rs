@@ -55,8 +55,9 @@ pub(crate) fn decode<D: Document>(path: &Path, mut bytes: Vec<u8>) -> Result<(D,
     let (json, attachment) = split_line(content)
         .and_then(|(_, rest)| split_line(rest))
         .ok_or_else(|| damaged("it has no contents"))?;
-    let document = if version == D::VERSION { serde_json::from_slice(json) } else { D::upgrade(version, json) }
-        .map_err(|error| damaged(&error.to_string()))?;
+    let document =
+        if version == D::VERSION { serde_json::from_slice(json) } else { D::upgrade(version, json) }
+            .map_err(|error| damaged(&error.to_string()))?;
 
     let (start, end) = (content.len() - attachment.len(), content.len());
     bytes.truncate(end);

@@ -1,0 +1,107 @@
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use proxyshift_kube_proxy::Finder;
+use proxyshift_state::StateDir;
+
+use crate::{
+    commands::{cleanup, inspect, restore},
+    daemon,
+    exit::Exit,
+    host::Host,
+    terminal::Format,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  proxyshift inspect              what is on this node, and whose it is
+  proxyshift cleanup              what an earlier mode left behind
+  proxyshift cleanup --apply      remove it
+  proxyshift restore              put it back
+
+Exit codes:
+  0  done, or fine
+  1  blocked, refused, failed or rolled back, or a cleanup that had to keep something
+  2  wrong usage
+  3  could not check";
+
+#[derive(Parser, Debug)]
+#[command(version, about, after_help = EXAMPLES, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// json prints one object, with "schema": 1
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_enum,
+        value_name = "FORMAT",
+        default_value_t,
+        ignore_case = true
+    )]
+    #[arg(help_heading = "Global options")]
+    output: Format,
+
+    /// Where backups, journals and the lock are kept
+    #[arg(
+        long,
+        global = true,
+        env = "PROXYSHIFT_STATE_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/proxyshift"
+    )]
+    #[arg(help_heading = "Global options")]
+    state_dir: PathBuf,
+
+    /// Where the node's own files are, when run in a container
+    #[arg(long, global = true, env = "PROXYSHIFT_HOST_ROOT", value_name = "DIR", default_value = "/")]
+    #[arg(value_parser = directory, help_heading = "Global options")]
+    host_root: PathBuf,
+
+    /// kube-proxy's metrics address [default: found from its configuration]
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    kube_proxy_url: Option<String>,
+}
+
+#[derive(Subcommand, Debug)]
+enum Command {
+    /// Show kube-proxy's modes, every owner's objects, and residue. Changes nothing
+    #[command(after_help = inspect::EXAMPLES)]
+    Inspect(inspect::Args),
+    /// Preview, or remove, what an earlier mode left behind
+    #[command(after_help = cleanup::EXAMPLES)]
+    Cleanup(cleanup::Args),
+    /// Undo a cleanup
+    #[command(after_help = restore::EXAMPLES)]
+    Restore(restore::Args),
+    /// Run the daemon: requests from the Node's annotation, and metrics
+    #[command(
+        after_help = "Examples:\n  proxyshift agent --node-name worker-1\n  proxyshift agent --standalone --listen 127.0.0.1:19249"
+    )]
+    Agent(daemon::Args),
+}
+
+impl Cli {
+    pub fn run(self) -> Exit {
+        let finder = Finder { host_root: self.host_root, url: self.kube_proxy_url };
+        let (host, format) = (Host { state: StateDir::new(self.state_dir), finder }, self.output);
+        let result = match self.command {
+            Command::Inspect(args) => inspect::run(&host, &args, format),
+            Command::Cleanup(args) => cleanup::run(&host, args, format),
+            Command::Restore(args) => restore::run(&host, &args, format),
+            Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
+        };
+        result.unwrap_or_else(|error| {
+            format.error(&error);
+            Exit::of_error(&error)
+        })
+    }
+}
+
+/// A mistyped root would otherwise look like a node without any files.
+fn directory(text: &str) -> Result<PathBuf, String> {
+    let path = PathBuf::from(text);
+    if path.is_dir() { Ok(path) } else { Err("there is no such directory".to_owned()) }
+}

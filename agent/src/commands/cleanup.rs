@@ -1,0 +1,157 @@
+use std::collections::BTreeMap;
+
+use proxyshift_cleanup::{Cleanup, Plan, Selection};
+use proxyshift_model::{Mode, counted};
+use serde_json::{Value, json};
+
+use super::{Exclusions, listed};
+use crate::{
+    exit::Exit,
+    host::Host,
+    terminal::{Format, GOOD, HEADING, PLAIN, Page, WARN},
+};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  proxyshift cleanup                        preview
+  proxyshift cleanup --list                 preview, object by object
+  proxyshift cleanup --apply                back up, then remove
+  proxyshift cleanup --mode ipvs --apply    only ipvs mode's; also works with no kube-proxy running";
+
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// Only what these modes left. Needed when no kube-proxy runs. The live mode is always refused
+    #[arg(long, value_name = "MODE,...", value_delimiter = ',')]
+    mode: Vec<Mode>,
+
+    /// Back up and remove, instead of previewing
+    #[arg(long)]
+    apply: bool,
+
+    /// Name every object
+    #[arg(long)]
+    list: bool,
+
+    #[command(flatten)]
+    exclusions: Exclusions,
+}
+
+pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
+    let selection = Selection {
+        modes: args.mode,
+        exclude_cidrs: args.exclusions.exclude_cidrs,
+        without_proxy: true,
+        behind_standby: false,
+    };
+    let done = host.with_cleaner(|cleaner| match args.apply {
+        true => cleaner.apply(&host.state.lock()?, &selection),
+        false => cleaner.plan(&selection).map(|plan| Cleanup { plan, ..Cleanup::default() }),
+    })?;
+    let plan = &done.plan;
+    let json = || {
+        json!({
+            "applied": args.apply,
+            "totals": totals(plan),
+            "remove": plan.remove,
+            "keep": plan.keep,
+            "ipvs_connections": plan.ipvs_connections,
+            "backup": done.backup,
+            "conntrack_deleted": done.conntrack_deleted,
+        })
+    };
+    format.print(json, |page| {
+        describe(page, plan, if args.apply { "REMOVED" } else { "TO REMOVE" }, args.list);
+        let style = if plan.keep.is_empty() { GOOD } else { WARN };
+        page.line(style, if args.apply { applied(&done) } else { previewed(plan) });
+        match &done.backup {
+            Some(backup) => page.line(PLAIN, format!("To undo: proxyshift restore {backup}")),
+            None if !plan.remove.is_empty() => {
+                page.line(PLAIN, "Nothing was changed. To remove them, add --apply.")
+            }
+            None => {}
+        }
+    });
+    Ok(if plan.keep.is_empty() { Exit::Done } else { Exit::NotDone })
+}
+
+fn describe(page: &mut Page, plan: &Plan, heading: &str, every_object: bool) {
+    if every_object && !plan.remove.is_empty() {
+        page.table(
+            ["MODE", heading],
+            plan.remove.iter().map(|removal| (PLAIN, [removal.mode.to_string(), removal.object.to_string()])),
+        );
+        page.gap();
+    } else if !plan.remove.is_empty() {
+        let rows = plan.totals().into_iter().map(|((mode, place), counts)| {
+            (
+                PLAIN,
+                [
+                    mode.to_string(),
+                    place.to_owned(),
+                    listed(counts.into_iter().map(|(kind, count)| (kind.noun(), count))),
+                ],
+            )
+        });
+        page.table(["MODE", "WHERE", heading], rows);
+        page.gap();
+    }
+    if !plan.keep.is_empty() {
+        page.line(HEADING, "KEPT");
+        match every_object {
+            true => {
+                plan.keep.iter().for_each(|kept| page.line(WARN, format!("{}: {}", kept.object, kept.reason)))
+            }
+            false => kept_lines(plan).into_iter().for_each(|line| page.line(WARN, line)),
+        }
+        page.gap();
+    }
+}
+
+/// One line for each reason, the rarest first: those name the holders, and the rest follow from them.
+pub fn kept_lines(plan: &Plan) -> Vec<String> {
+    let mut by_reason: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for kept in &plan.keep {
+        by_reason.entry((kept.object.place(), &kept.reason)).or_default().push(&kept.object);
+    }
+    let mut groups: Vec<_> = by_reason.into_iter().collect();
+    groups.sort_by_key(|(_, objects)| objects.len());
+    let line = |((_, reason), objects): ((_, &String), Vec<_>)| match &objects[..] {
+        [first, _, ..] => format!("{first}, and {} more: {reason}", objects.len() - 1),
+        _ => objects.iter().map(|object| format!("{object}: {reason}")).collect(),
+    };
+    groups.into_iter().map(line).collect()
+}
+
+pub fn totals(plan: &Plan) -> Value {
+    plan.totals()
+        .into_iter()
+        .map(|((mode, place), objects)| json!({ "mode": mode, "place": place, "objects": objects }))
+        .collect()
+}
+
+pub fn previewed(plan: &Plan) -> String {
+    let ending = match plan.ipvs_connections {
+        0 => String::new(),
+        open => format!(" That would end {} through IPVS.", counted(open as usize, "open connection")),
+    };
+    summarize("Would remove", plan, "") + &ending
+}
+
+pub fn applied(done: &Cleanup) -> String {
+    let flows = match done.conntrack_deleted {
+        0 => String::new(),
+        deleted => format!(" and {}", counted(deleted, "stale conntrack entry")),
+    };
+    summarize("Removed", &done.plan, &flows)
+}
+
+fn summarize(verb: &str, plan: &Plan, also: &str) -> String {
+    let removed = match plan.remove.len() {
+        0 => "Nothing to remove".to_owned(),
+        count => format!("{verb} {}{also}", counted(count, "object")),
+    };
+    match kept_lines(plan).first() {
+        None => format!("{removed}."),
+        Some(first) => format!("{removed}; {} must stay ({first}).", plan.keep.len()),
+    }
+}

@@ -1,0 +1,49 @@
+//! The node that this process runs on.
+
+use proxyshift_cleanup::Cleaner;
+use proxyshift_dataplane::Assessment;
+use proxyshift_kernel::Snapshot;
+use proxyshift_kube_proxy::Finder;
+use proxyshift_model::{Observation, ResidueCount};
+use proxyshift_state::StateDir;
+
+#[derive(Clone)]
+pub struct Host {
+    pub state: StateDir,
+    pub finder: Finder,
+}
+
+/// What the daemon keeps of a scan.
+pub struct Survey {
+    /// The error says why residue cannot be told from rules in use.
+    pub residue: Result<Vec<ResidueCount>, String>,
+}
+
+impl Host {
+    /// Changes with every nf_tables commit. Other subsystems have no such counter.
+    pub fn fingerprint(&self) -> u64 {
+        Snapshot::current_generation(&self.finder.host_root).map_or(0, u64::from)
+    }
+
+    pub fn survey(&self, observation: &Observation) -> Survey {
+        let assessment = Assessment::read(&self.finder.host_root, observation, &[]);
+        Survey {
+            residue: assessment.why_residue_is_unknown().map_or_else(|| Ok(assessment.residue_counts()), Err),
+        }
+    }
+
+    pub fn with_cleaner<T>(&self, work: impl FnOnce(&Cleaner<'_>) -> T) -> T {
+        work(&Cleaner {
+            host_root: &self.finder.host_root,
+            state: &self.state,
+            observe: &|| self.finder.observe(),
+        })
+    }
+
+    /// Finishes a change that a crash interrupted, and says what it did.
+    pub fn recover(&self) -> anyhow::Result<Option<String>> {
+        self.with_cleaner(|cleaner| {
+            if cleaner.is_interrupted() { Ok(cleaner.recover(&self.state.lock()?)?) } else { Ok(None) }
+        })
+    }
+}

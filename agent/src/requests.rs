@@ -1,0 +1,67 @@
+//! Runs what a Node's annotation asks for.
+
+use proxyshift_cleanup::{Cleanup, Error, Plan, Selection};
+use proxyshift_model::{Action, Phase, Request};
+use serde_json::{Value, json};
+
+use crate::{
+    commands::{cleanup, restore},
+    host::Host,
+};
+
+/// More would not fit in the status annotation.
+const KEPT_SHOWN: usize = 8;
+
+pub enum Attempt {
+    Done(Outcome),
+    /// Another change holds the node's lock.
+    Busy,
+}
+
+pub struct Outcome {
+    pub phase: Phase,
+    pub message: String,
+    pub summary: Value,
+}
+
+/// Safe to repeat after a crash.
+pub fn run(host: &Host, request: &Request) -> Attempt {
+    let selection = Selection { modes: request.mode.into_iter().collect(), ..Selection::default() };
+    let result = host.with_cleaner(|cleaner| match request.action {
+        Action::Plan => cleaner.plan(&selection).map(|plan| Outcome {
+            phase: Phase::Succeeded,
+            message: cleanup::previewed(&plan),
+            summary: summary(&plan),
+        }),
+        Action::Cleanup => cleaner.apply(&host.state.lock()?, &selection).map(|done| cleaned(&done)),
+        Action::Restore => cleaner.restore(&host.state.lock()?, None).map(|done| Outcome {
+            phase: Phase::Succeeded,
+            message: restore::restored(&done),
+            summary: json!({ "backup": done.backup, "restored": done.restored }),
+        }),
+        other => Ok(ended(Phase::Rejected, format!("this agent does not run {other} requests"))),
+    });
+    Attempt::Done(match result {
+        Ok(outcome) => outcome,
+        Err(Error::State(proxyshift_state::Error::Busy(_))) => return Attempt::Busy,
+        Err(error @ (Error::Refused(_) | Error::Unchecked(_))) => ended(Phase::Blocked, error.to_string()),
+        Err(error) => ended(Phase::Failed, error.to_string()),
+    })
+}
+
+fn ended(phase: Phase, message: String) -> Outcome {
+    Outcome { phase, message, summary: json!({}) }
+}
+
+fn cleaned(done: &Cleanup) -> Outcome {
+    let mut summary = summary(&done.plan);
+    summary["backup"] = json!(done.backup);
+    summary["conntrack_deleted"] = json!(done.conntrack_deleted);
+    let phase = if done.plan.keep.is_empty() { Phase::Succeeded } else { Phase::Blocked };
+    Outcome { phase, message: cleanup::applied(done), summary }
+}
+
+fn summary(plan: &Plan) -> Value {
+    let kept: Vec<String> = cleanup::kept_lines(plan).into_iter().take(KEPT_SHOWN).collect();
+    json!({ "remove": plan.remove.len(), "keep": plan.keep.len(), "totals": cleanup::totals(plan), "kept": kept })
+}

@@ -1,0 +1,203 @@
+use std::{collections::BTreeSet, path::Path};
+
+use proxyshift_dataplane::{Assessment, Object, Owned, Summary};
+use proxyshift_kernel::sysctl;
+use proxyshift_model::{Mode, Observation, counted};
+use proxyshift_state::{Lock, StateDir};
+
+use crate::{
+    Error, Plan, Removal, Selection,
+    authority::Choice,
+    backup::Backup,
+    flows, holders,
+    journal::{Intent, Journal},
+    remove,
+};
+
+/// How often a plan is made again because a neighbour changed something under it.
+const ATTEMPTS: usize = 4;
+
+/// Cleans and restores one node.
+pub struct Cleaner<'a> {
+    pub host_root: &'a Path,
+    pub state: &'a StateDir,
+    /// Called again before every change, since kube-proxy may restart at any moment.
+    pub observe: &'a dyn Fn() -> Observation,
+}
+
+/// A cleanup that was carried out, and confirmed by reading the kernel again.
+#[derive(Debug, Default)]
+pub struct Cleanup {
+    pub plan: Plan,
+    /// `None` when there was nothing to remove.
+    pub backup: Option<String>,
+    pub conntrack_deleted: usize,
+}
+
+/// A plan, and what it was made from.
+struct Planned {
+    plan: Plan,
+    assessment: Assessment,
+    observation: Observation,
+}
+
+impl Cleaner<'_> {
+    pub fn plan(&self, selection: &Selection) -> Result<Plan, Error> {
+        Ok(self.plan_within(selection, None)?.plan)
+    }
+
+    pub fn apply(&self, lock: &Lock, selection: &Selection) -> Result<Cleanup, Error> {
+        self.recover(lock)?;
+        let mut attempt = 1;
+        let (planned, mut backup) = loop {
+            let planned = self.plan_within(selection, None)?;
+            if planned.plan.remove.is_empty() {
+                return Ok(Cleanup { plan: planned.plan, ..Cleanup::default() });
+            }
+            let running = planned.observation.running_mode();
+            match Backup::take(
+                &planned.assessment.snapshot,
+                planned.plan.clone(),
+                sysctl::boot_id()?,
+                running,
+            ) {
+                Err(Error::Changed(_)) if attempt < ATTEMPTS => attempt += 1,
+                backup => break (planned, backup?),
+            }
+        };
+        backup.save(self.state)?;
+        backup.archive = Default::default();
+        let intent = Intent::Cleanup(selection.clone());
+        Journal { boot_id: backup.boot_id.clone(), backup: backup.id.clone(), intent }.begin(self.state)?;
+        self.finish(selection, backup, planned)
+    }
+
+    /// Whether a crash left a change unfinished.
+    pub fn is_interrupted(&self) -> bool {
+        !matches!(Journal::read(self.state), Ok(None))
+    }
+
+    /// Finishes the cleanup or restore that a crash interrupted, and says what it did.
+    pub fn recover(&self, lock: &Lock) -> Result<Option<String>, Error> {
+        let dropped = |why: String| {
+            Journal::end(self.state).map(|()| Some(format!("dropped an unfinished change: {why}")))
+        };
+        let journal = match Journal::read(self.state) {
+            // Every step leaves the kernel in a state that a new plan can start from.
+            Err(error @ proxyshift_state::Error::Damaged { .. }) => return dropped(error.to_string()),
+            Ok(None) => return Ok(None),
+            Ok(Some(journal)) if journal.boot_id != sysctl::boot_id()? => {
+                return dropped("the node has rebooted".into());
+            }
+            Ok(Some(journal)) => journal,
+            Err(error) => return Err(error.into()),
+        };
+        let finished = match journal.intent {
+            Intent::Restore => self.restore(lock, Some(&journal.backup)).map(|_| "restore".to_owned()),
+            // A standby's word held for that moment only: the handover asks again if it still needs to.
+            Intent::Cleanup(Selection { behind_standby: true, .. }) => {
+                return dropped("its handover decides".into());
+            }
+            Intent::Cleanup(selection) => {
+                Backup::load(self.state, Some(&journal.backup)).and_then(|backup| {
+                    let planned = self.plan_within(&selection, Some(&backup.plan))?;
+                    let removed = self.finish(&selection, backup, planned)?.plan.remove.len();
+                    Ok(format!("cleanup of {}", counted(removed, "object")))
+                })
+            }
+        };
+        match finished {
+            Ok(what) => Ok(Some(format!("finished the interrupted {what} (backup {})", journal.backup))),
+            // The journal stays until kube-proxy has synced again, or has taken those rules back.
+            Err(Error::Refused(why)) if !self.awaits_sync() => dropped(why),
+            Err(error @ Error::State(proxyshift_state::Error::Damaged { .. })) => dropped(error.to_string()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn awaits_sync(&self) -> bool {
+        (self.observe)().proxy().is_some_and(|proxy| proxy.sync.latest().is_none())
+    }
+
+    /// Removes and reads again, until nothing in the backup's plan is left that can go.
+    fn finish(&self, selection: &Selection, backup: Backup, mut planned: Planned) -> Result<Cleanup, Error> {
+        let mut run = || {
+            let mut last_error = None;
+            for _ in 0..ATTEMPTS {
+                if planned.plan.remove.is_empty() {
+                    return flows::delete_misdirected(&mut planned.assessment, &backup.plan.frontends);
+                }
+                if identity(&(self.observe)()) == identity(&planned.observation) {
+                    last_error = remove::execute(&planned.assessment.snapshot, &planned.plan, &backup).err();
+                }
+                planned.assessment.snapshot = Default::default();
+                planned = self.plan_within(selection, Some(&backup.plan))?;
+            }
+            let left = planned.plan.objects().next().map_or("the kernel".to_owned(), Object::to_string);
+            Err(last_error.unwrap_or(Error::Unconfirmed(left)))
+        };
+        let result = run();
+        Journal::end(self.state)?;
+        let conntrack_deleted = result
+            .map_err(|cause| Error::Incomplete { backup: backup.id.clone(), cause: Box::new(cause) })?;
+
+        let mut plan = backup.plan;
+        let present: BTreeSet<_> =
+            planned.assessment.owned.iter().map(|owned| key(owned.mode, &owned.object)).collect();
+        plan.remove.retain(|removal| !present.contains(&key(removal.mode, &removal.object)));
+        plan.keep.extend(planned.plan.keep);
+        tracing::info!(
+            backup = backup.id,
+            removed = plan.remove.len(),
+            kept = plan.keep.len(),
+            conntrack_deleted,
+            "cleaned up"
+        );
+        Ok(Cleanup { plan, backup: Some(backup.id), conntrack_deleted })
+    }
+
+    /// With `limit`, plans only objects that are in it, and so in a backup.
+    fn plan_within(&self, selection: &Selection, limit: Option<&Plan>) -> Result<Planned, Error> {
+        let observation = (self.observe)();
+        let snapshot = proxyshift_kernel::Snapshot::read(self.host_root, &Summary);
+        let mut assessment = Assessment::of(snapshot, &observation, &selection.exclude_cidrs);
+        selection.authorize(&observation, &assessment)?;
+
+        let limit: Option<BTreeSet<_>> =
+            limit.map(|plan| plan.remove.iter().map(|Removal { mode, object }| key(*mode, object)).collect());
+        let choose = |assessment: &Assessment, owned: &Owned| match &limit {
+            Some(limit) if !limit.contains(&key(owned.mode, &owned.object)) => Choice::Leave,
+            _ => selection.choose(assessment, owned),
+        };
+        let taken = assessment.owned.iter().filter(|owned| choose(&assessment, owned) == Choice::Take);
+        for (table, roots) in
+            holders::staying_chains(&assessment.snapshot, &taken.map(|owned| &owned.object).collect())
+        {
+            assessment.snapshot.load_reachable(&table, roots, &Summary)?;
+        }
+        let pod_networks = observation
+            .proxy()
+            .and_then(|proxy| proxy.config.as_ref())
+            .map_or(&[][..], |config| &config.cluster_cidrs);
+        let plan = Plan::make(&assessment, pod_networks, &|owned| choose(&assessment, owned));
+        Ok(Planned { plan, assessment, observation })
+    }
+}
+
+/// Names an object across readings: a jump's handle changes with its position in iptables-legacy.
+pub(crate) fn key(mode: Mode, object: &Object) -> (Mode, Object) {
+    let mut object = object.clone();
+    if let Object::Jump { handle, .. } = &mut object {
+        *handle = 0;
+    }
+    (mode, object)
+}
+
+fn identity(observation: &Observation) -> (bool, Option<Mode>, Option<(i32, u64)>) {
+    let process = observation.proxy().and_then(|proxy| proxy.process.as_ref());
+    (
+        *observation == Observation::Absent,
+        observation.running_mode(),
+        process.map(|process| (process.pid, process.start_ticks)),
+    )
+}

@@ -1,0 +1,116 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::IpNet;
+use proxyshift_dataplane::{Assessment, Object, Owned, Plane};
+use proxyshift_kernel::ipvs::Listener;
+use proxyshift_model::{Frontend, Mode, ObjectKind};
+use serde::{Deserialize, Serialize};
+
+use crate::{authority::Choice, holders};
+
+/// What a cleanup removes, in order, and what it has to keep. The preview, the backup and the
+/// removal all use this one value.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub remove: Vec<Removal>,
+    pub keep: Vec<Kept>,
+    /// What the removed objects listen to. Conntrack entries for these are looked at afterwards.
+    pub frontends: BTreeSet<Frontend>,
+    /// Connections that go through the removed virtual servers now, and end with them.
+    pub ipvs_connections: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Removal {
+    pub mode: Mode,
+    #[serde(flatten)]
+    pub object: Object,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kept {
+    pub mode: Mode,
+    #[serde(flatten)]
+    pub object: Object,
+    pub reason: String,
+}
+
+impl Plan {
+    /// Every chain that a staying rule leads to must have been read.
+    pub(crate) fn make(
+        assessment: &Assessment,
+        pod_networks: &[IpNet],
+        choose: &dyn Fn(&Owned) -> Choice,
+    ) -> Plan {
+        let chosen = |choice| assessment.owned.iter().filter(move |owned| choose(owned) == choice);
+        let candidates: BTreeSet<&Object> = chosen(Choice::Take).map(|owned| &owned.object).collect();
+        let mut reasons = holders::find(assessment, &candidates, pod_networks);
+
+        let mut plan = Plan::default();
+        for Owned { mode, object, .. } in chosen(Choice::Take).cloned() {
+            match reasons.remove(&object) {
+                Some(reason) => plan.keep.push(Kept { mode, object, reason }),
+                None => plan.remove.push(Removal { mode, object }),
+            }
+        }
+        for Owned { mode, object, .. } in chosen(Choice::TooEarly).cloned() {
+            let family = object.family().map_or("both IP families", |family| family.as_str());
+            plan.keep.push(Kept {
+                mode,
+                object,
+                reason: format!("the running kube-proxy has not taken over {family}"),
+            });
+        }
+        plan.remove.sort_by_key(|removal| stage(removal.object.kind()));
+        plan.note_traffic(assessment);
+        plan
+    }
+
+    fn note_traffic(&mut self, assessment: &Assessment) {
+        let (mut planes, mut listeners) = (BTreeSet::new(), BTreeSet::new());
+        for Removal { mode, object } in &self.remove {
+            match (object, object.table(), object.family()) {
+                (Object::VirtualServer { listener }, ..) => drop(listeners.insert(*listener)),
+                (_, Some(table), Some(family)) if *mode != Mode::Ipvs => {
+                    planes.insert(Plane { mode: *mode, backend: table.backend, family });
+                }
+                _ => {}
+            }
+        }
+        self.frontends = planes.into_iter().flat_map(|plane| assessment.frontends(plane)).collect();
+        for server in
+            assessment.snapshot.ipvs.items().iter().filter(|server| listeners.contains(&server.listener))
+        {
+            if let Listener::Address(protocol, address) = server.listener {
+                self.frontends.insert(Frontend::at(address, protocol));
+            }
+            self.ipvs_connections +=
+                server.real_servers.iter().map(|real| u64::from(real.active_connections)).sum::<u64>();
+        }
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.remove.iter().map(|removal| &removal.object)
+    }
+
+    /// How many objects of each kind go, by mode and place.
+    pub fn totals(&self) -> BTreeMap<(Mode, &'static str), BTreeMap<ObjectKind, usize>> {
+        let mut totals: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
+        for Removal { mode, object } in &self.remove {
+            *totals.entry((*mode, object.place())).or_default().entry(object.kind()).or_default() += 1;
+        }
+        totals
+    }
+}
+
+/// Virtual servers go first: rules guard them, and addresses and sets prove that they are kube-proxy's.
+fn stage(kind: ObjectKind) -> u8 {
+    match kind {
+        ObjectKind::VirtualServer => 0,
+        ObjectKind::Address => 1,
+        ObjectKind::Link => 2,
+        ObjectKind::Jump => 3,
+        ObjectKind::Chain | ObjectKind::Table => 4,
+        ObjectKind::Ipset | ObjectKind::Nfacct => 5,
+    }
+}

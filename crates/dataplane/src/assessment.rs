@@ -1,0 +1,186 @@
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use ipnet::IpNet;
+use proxyshift_kernel::{
+    Error, Snapshot,
+    ipvs::VirtualServer,
+    ruleset::{Rule, Table, TableId},
+};
+use proxyshift_model::{Frontend, Mode, Observation, ResidueCount, SyncState};
+
+use crate::{
+    Live, Object, Owned, Plane, Standing, Summary,
+    ownership::{self, Context},
+    routes,
+};
+
+/// A snapshot, with kube-proxy's objects picked out and judged.
+#[derive(Clone, Debug)]
+pub struct Assessment {
+    pub snapshot: Snapshot,
+    pub owned: Vec<Owned>,
+    /// The planes that packets are led into.
+    pub programmed: Vec<Plane>,
+    pub live: Option<Live>,
+    /// Why this may be incomplete, or why residue cannot be told from rules in use.
+    pub problems: Vec<String>,
+}
+
+impl Assessment {
+    /// Reads the kernel. `exclude_cidrs` add to those in kube-proxy's configuration.
+    pub fn read(host_root: &Path, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
+        let mut assessment = Assessment::of(Snapshot::read(host_root, &Summary), observation, exclude_cidrs);
+        if let Err(error) = assessment.load_reached(|owned| owned.standing == Standing::Residue) {
+            assessment.problems.push(error.to_string());
+        }
+        assessment
+    }
+
+    pub fn of(snapshot: Snapshot, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
+        let proxy = observation.proxy();
+        let configured =
+            proxy.and_then(|proxy| proxy.config.as_ref()).map(|config| &config.exclude_cidrs[..]);
+        let exclude_cidrs = [exclude_cidrs, configured.unwrap_or_default()].concat();
+        let context = Context {
+            running: proxy.map(|proxy| proxy.mode),
+            running_backend: proxy.and_then(|proxy| proxy.iptables_backend),
+            exclude_cidrs: &exclude_cidrs,
+        };
+        let found = ownership::owned(&snapshot, &context);
+        let programmed = ownership::programmed(&snapshot, &found, &context);
+        let has_frontends = |plane: Plane| {
+            match plane.mode {
+            Mode::Ipvs => found.iter().any(|(_, object)| {
+                matches!(object, Object::VirtualServer { listener } if listener.family() == plane.family)
+            }),
+            _ => !routes::frontends_in_rules(&snapshot, plane).is_empty(),
+        }
+        };
+        let live = proxy.map(|proxy| Live::new(proxy, &programmed, has_frontends));
+
+        let mut problems = snapshot.problems();
+        match (observation, proxy.map(|proxy| &proxy.sync)) {
+            (Observation::Unknown(reason), _) | (_, Some(SyncState::Unknown { reason })) => {
+                problems.push(reason.clone())
+            }
+            _ => {}
+        }
+        let judge = |(mode, object)| {
+            let standing = live.as_ref().map_or(Standing::Unproven, |live| live.standing(mode, &object));
+            Owned { object, mode, standing, catching: false }
+        };
+        let owned = found.into_iter().map(judge).collect();
+        let mut assessment = Assessment { snapshot, owned, programmed, live, problems };
+        assessment.mark_catching();
+        assessment
+    }
+
+    /// Reads the per-Service chains, among those `chosen`, that packets can reach.
+    pub fn load_reached(&mut self, chosen: impl Fn(&Owned) -> bool) -> Result<(), Error> {
+        let mut roots: BTreeMap<TableId, Vec<String>> = BTreeMap::new();
+        let reached = reached_chains(&self.snapshot);
+        for owned in self.owned.iter().filter(|owned| chosen(owned)) {
+            if let Object::Chain { table, name } = &owned.object
+                && reached.get(table).is_some_and(|chains| chains.contains(&**name))
+            {
+                roots.entry(table.clone()).or_default().push(name.clone());
+            }
+        }
+        if roots.is_empty() {
+            return Ok(());
+        }
+        for (table, roots) in roots {
+            self.snapshot.load_reachable(&table, roots, &Summary)?;
+        }
+        self.mark_catching();
+        Ok(())
+    }
+
+    fn mark_catching(&mut self) {
+        if self.residue().next().is_none() {
+            return;
+        }
+        let (snapshot, reached) = (&self.snapshot, reached_chains(&self.snapshot));
+        let rules =
+            |table: &TableId, chain: &str| snapshot.table(table).map_or(&[][..], |table| table.rules(chain));
+        let is_reached = |table, chain: &str| reached.get(table).is_some_and(|chains| chains.contains(chain));
+        let reached_rules =
+            reached.iter().flat_map(|(table, chains)| chains.iter().flat_map(|chain| rules(table, chain)));
+        let used_ipsets: BTreeSet<u16> = reached_rules.flat_map(Rule::ipsets).collect();
+        for owned in self.owned.iter_mut().filter(|owned| owned.standing == Standing::Residue) {
+            owned.catching = match &owned.object {
+                Object::Jump { table, target: name, .. } | Object::Chain { table, name } => {
+                    is_reached(table, name) && !rules(table, name).is_empty()
+                }
+                Object::Table { table } => {
+                    snapshot.table(table).is_some_and(|table| table.hooked().next().is_some())
+                }
+                Object::VirtualServer { .. } | Object::Address { .. } => true,
+                Object::Ipset { name } => {
+                    snapshot.ipset(name).is_some_and(|set| used_ipsets.contains(&set.index))
+                }
+                Object::Link | Object::Nfacct { .. } => false,
+            };
+        }
+    }
+
+    pub fn residue(&self) -> impl Iterator<Item = &Owned> {
+        self.owned.iter().filter(|owned| owned.standing == Standing::Residue)
+    }
+
+    /// Why finding no residue would prove nothing.
+    pub fn why_residue_is_unknown(&self) -> Option<String> {
+        let undecided = self.residue().next().is_none()
+            && self.owned.iter().any(|owned| owned.standing == Standing::Unproven);
+        match &self.live {
+            _ if !self.problems.is_empty() => Some(self.problems.join("; ")),
+            None if undecided => {
+                Some("no kube-proxy is running, so its last rules may still serve traffic".to_owned())
+            }
+            Some(live) if undecided => {
+                Some(format!("kube-proxy has not completed a sync in {} mode", live.mode))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn residue_counts(&self) -> Vec<ResidueCount> {
+        let mut counts = BTreeMap::new();
+        for Owned { object, mode, catching, .. } in self.residue() {
+            let empty = ResidueCount { mode: *mode, kind: object.kind(), objects: 0, catching: 0 };
+            let count = counts.entry((*mode, object.kind())).or_insert(empty);
+            count.objects += 1;
+            count.catching += usize::from(*catching);
+        }
+        counts.into_values().collect()
+    }
+
+    pub fn programmed_modes(&self) -> Vec<Mode> {
+        Mode::ALL.into_iter().filter(|&mode| self.programmed.iter().any(|plane| plane.mode == mode)).collect()
+    }
+
+    /// Every virtual server, and whether it is kube-proxy's.
+    pub fn virtual_servers(&self) -> impl Iterator<Item = (&VirtualServer, bool)> {
+        let listeners = self.owned.iter().filter_map(|owned| match owned.object {
+            Object::VirtualServer { listener } => Some(listener),
+            _ => None,
+        });
+        let own: BTreeSet<_> = listeners.collect();
+        self.snapshot.ipvs.items().iter().map(move |server| (server, own.contains(&server.listener)))
+    }
+
+    /// What a plane listens to. Needs no per-Service chain.
+    pub fn frontends(&self, plane: Plane) -> BTreeSet<Frontend> {
+        routes::frontends(self, plane)
+    }
+}
+
+fn reached_chains(snapshot: &Snapshot) -> BTreeMap<&TableId, BTreeSet<&str>> {
+    fn reached(table: &Table) -> (&TableId, BTreeSet<&str>) {
+        (&table.id, table.reachable(table.hooked().map(|(name, _)| name)))
+    }
+    snapshot.tables().filter(|table| table.id.is_iptables()).map(reached).collect()
+}

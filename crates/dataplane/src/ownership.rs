@@ -1,0 +1,178 @@
+//! Finds kube-proxy's objects in a snapshot, and which mode made each.
+
+use std::collections::{BTreeSet, HashSet};
+
+use ipnet::IpNet;
+use proxyshift_kernel::{
+    Snapshot,
+    ipvs::{Listener, VirtualServer},
+    links::Link,
+    ruleset::{ChainKind, Table, TableId},
+};
+use proxyshift_model::{Backend, Family, Frontend, Mode};
+
+use crate::{
+    Object, Plane,
+    catalogue::{self, IPVS_LINK, Maker},
+    routes::{self, IpvsSets},
+};
+
+/// What the kernel alone cannot tell.
+pub(crate) struct Context<'a> {
+    pub running: Option<Mode>,
+    pub running_backend: Option<Backend>,
+    pub exclude_cidrs: &'a [IpNet],
+}
+
+pub(crate) fn owned(snapshot: &Snapshot, context: &Context<'_>) -> Vec<(Mode, Object)> {
+    let mut found = Vec::new();
+    for table in snapshot.tables() {
+        if catalogue::is_nftables_table(&table.id) {
+            found.push((Mode::Nftables, Object::Table { table: table.id.clone() }));
+        } else if let Some(family) = table.id.family.ip().filter(|_| table.id.is_iptables()) {
+            found.extend(in_shared_table(
+                table,
+                shared_chains_mode(snapshot, table.id.backend, family, context),
+            ));
+        }
+    }
+
+    let servers = virtual_servers(snapshot, context);
+    found.extend(servers.map(|server| (Mode::Ipvs, Object::VirtualServer { listener: server.listener })));
+    if let Some(link) = ipvs_link(snapshot) {
+        // The kernel gives a link that is up a link-local address of its own.
+        let assigned = link.addresses.iter().filter(|address| !is_link_local(address));
+        found.extend(assigned.map(|&address| (Mode::Ipvs, Object::Address { address })));
+        found.push((Mode::Ipvs, Object::Link));
+    }
+    let sets = snapshot.ipsets.items().iter().filter(|set| catalogue::ipset(&set.name).is_some());
+    found.extend(sets.map(|set| (Mode::Ipvs, Object::Ipset { name: set.name.clone() })));
+    let counters = snapshot.nfacct.items().iter().filter(|counter| catalogue::is_nfacct(&counter.name));
+    found.extend(counters.map(|counter| (Mode::Iptables, Object::Nfacct { name: counter.name.clone() })));
+    found
+}
+
+fn is_link_local(address: &IpNet) -> bool {
+    matches!(address, IpNet::V6(address) if address.addr().is_unicast_link_local())
+}
+
+pub(crate) fn ipvs_link(snapshot: &Snapshot) -> Option<&Link> {
+    snapshot.link(IPVS_LINK).filter(|link| link.kind.as_deref() == Some("dummy"))
+}
+
+fn in_shared_table(table: &Table, shared: Mode) -> Vec<(Mode, Object)> {
+    let mode = |maker| if let Maker::Only(mode) = maker { mode } else { shared };
+    let mut found = Vec::new();
+    for (name, chain) in &table.chains {
+        if chain.base.is_none() {
+            let object = || Object::Chain { table: table.id.clone(), name: name.clone() };
+            found.extend(catalogue::chain(&table.id, name).map(|maker| (mode(maker), object())));
+            continue;
+        }
+        for rule in chain.rules() {
+            if let (Some(maker), Some(target)) = (catalogue::jump(&table.id, name, rule), rule.action.chain())
+            {
+                let (table, chain, target) = (table.id.clone(), name.clone(), target.to_owned());
+                found.push((mode(maker), Object::Jump { table, chain, handle: rule.handle, target }));
+            }
+        }
+    }
+    found
+}
+
+/// ipvs and iptables modes share chain names. Such chains are the running mode's wherever it may
+/// write them, and elsewhere belong to the mode that wrote them last.
+fn shared_chains_mode(snapshot: &Snapshot, backend: Backend, family: Family, context: &Context<'_>) -> Mode {
+    if let Some(running @ (Mode::Iptables | Mode::Ipvs)) = context.running
+        && context.running_backend.is_none_or(|running| running == backend)
+    {
+        return running;
+    }
+    let nat = snapshot.table(&TableId::new(backend, family, "nat"));
+    let filter = snapshot.table(&TableId::new(backend, family, "filter"));
+    let has_chain_of = |mode| {
+        [nat, filter].into_iter().flatten().any(|table| {
+            table.chains.keys().any(|name| catalogue::chain(&table.id, name) == Some(Maker::Only(mode)))
+        })
+    };
+    nat.and_then(last_writer).unwrap_or_else(|| {
+        if has_chain_of(Mode::Ipvs) && !has_chain_of(Mode::Iptables) { Mode::Ipvs } else { Mode::Iptables }
+    })
+}
+
+/// Each mode rewrites `KUBE-SERVICES` to lead to chains that only it makes.
+fn last_writer(nat: &Table) -> Option<Mode> {
+    nat.rules("KUBE-SERVICES").iter().find_map(|rule| {
+        match catalogue::chain(&nat.id, rule.action.chain()?)? {
+            Maker::Only(mode) => Some(mode),
+            Maker::Both => None,
+        }
+    })
+}
+
+/// The planes that packets are led into.
+pub(crate) fn programmed(snapshot: &Snapshot, owned: &[(Mode, Object)], context: &Context<'_>) -> Vec<Plane> {
+    let mut planes = BTreeSet::new();
+    for table in snapshot.tables() {
+        let Some(family) = table.id.family.ip() else { continue };
+        let mut hooked = table.hooked().filter(|(_, base)| base.kind == ChainKind::Nat).map(|(name, _)| name);
+        let mode = if catalogue::is_nftables_table(&table.id) {
+            hooked.any(|chain| !table.rules(chain).is_empty()).then_some(Mode::Nftables)
+        } else if table.id.name == "nat" && table.reachable(hooked).contains("KUBE-SERVICES") {
+            last_writer(table)
+        } else {
+            None
+        };
+        planes.extend(mode.map(|mode| Plane { mode, backend: table.id.backend, family }));
+    }
+    // Virtual servers work without their iptables rules.
+    for family in Family::ALL {
+        let serves = |(_, object): &(Mode, Object)| matches!(object, Object::VirtualServer { listener } if listener.family() == family);
+        if !planes.iter().any(|plane| (plane.mode, plane.family) == (Mode::Ipvs, family))
+            && owned.iter().any(serves)
+        {
+            planes.insert(Plane {
+                mode: Mode::Ipvs,
+                backend: context.running_backend.unwrap_or(Backend::Nft),
+                family,
+            });
+        }
+    }
+    planes.into_iter().collect()
+}
+
+/// A virtual server has no owner's mark, so each needs evidence. Lying in the Service range is none.
+fn virtual_servers<'a>(
+    snapshot: &'a Snapshot,
+    context: &'a Context<'_>,
+) -> impl Iterator<Item = &'a VirtualServer> {
+    let servers = snapshot.ipvs.items();
+    let addresses = |link: &Link| link.addresses.iter().map(IpNet::addr).collect::<Vec<_>>();
+    let on_link: HashSet<_> = ipvs_link(snapshot).into_iter().flat_map(addresses).collect();
+    let local: HashSet<_> = snapshot.links.items().iter().flat_map(addresses).collect();
+    let sets = IpvsSets::new(snapshot);
+    let services = if servers.is_empty() { BTreeSet::new() } else { routed_by_rules(snapshot) };
+
+    servers.iter().filter(move |server| {
+        let Listener::Address(protocol, address) = server.listener else { return false };
+        let frontend = Frontend::at(address, protocol);
+        let evidence = on_link.contains(&address.ip())
+            || sets.has_service(frontend)
+            || (local.contains(&address.ip()) && sets.has_node_port(address, protocol))
+            || services.contains(&frontend);
+        // kube-proxy forwards by NAT only.
+        evidence
+            && server.real_servers.iter().all(|real| real.forwarding == 0)
+            && !context.exclude_cidrs.iter().any(|range| range.contains(&address.ip()))
+    })
+}
+
+/// The Services that iptables or nftables mode has written down.
+fn routed_by_rules(snapshot: &Snapshot) -> BTreeSet<Frontend> {
+    let kinds =
+        [(Mode::Nftables, Backend::Nft), (Mode::Iptables, Backend::Nft), (Mode::Iptables, Backend::Legacy)];
+    let planes = kinds
+        .into_iter()
+        .flat_map(|(mode, backend)| Family::ALL.map(|family| Plane { mode, backend, family }));
+    planes.flat_map(|plane| routes::frontends_in_rules(snapshot, plane)).collect()
+}

@@ -1,0 +1,237 @@
+//! Finds the frontends in iptables and nftables modes: the rules and map elements that pick out one port.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use proxyshift_kernel::{
+    Snapshot,
+    ruleset::{Action, ChainKind, CtStates, Element, Field, Hook, Lookup, Match, Rule, Table, Test, Value},
+};
+use proxyshift_model::{Family, Frontend, FrontendAddress, Mode, NodePortAddresses, Protocol};
+
+use super::{Decoded, trace::Clients};
+use crate::{Plane, catalogue};
+
+const DESTINATION_NAT_PRIORITY: i32 = -100;
+
+/// A rule, or an element of its verdict map, that a frontend's packets meet.
+#[derive(Clone, Copy)]
+pub(super) struct Entry<'a> {
+    pub chain: &'a str,
+    pub rule: &'a Rule,
+    pub action: &'a Action,
+}
+
+#[derive(Default)]
+pub(super) struct Entries<'a> {
+    pub translating: Vec<Entry<'a>>,
+    /// With the clients that meet each before translation. The rest meet it only if untranslated.
+    pub filtering: Vec<(Entry<'a>, Clients)>,
+}
+
+#[derive(Default)]
+pub(super) struct Dispatch<'a> {
+    pub frontends: BTreeMap<Frontend, Entries<'a>>,
+    /// Rules that mark packets on their way to every frontend.
+    pub marking: Vec<Entry<'a>>,
+    /// Holds all of the map but its routes.
+    pub decoded: Decoded,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Translating,
+    Filtering(Clients),
+}
+
+impl<'a> Dispatch<'a> {
+    pub fn find(snapshot: &'a Snapshot, plane: Plane) -> Dispatch<'a> {
+        let mut dispatch = Dispatch::default();
+        let (nat, filter) = (snapshot.table(&plane.nat_table()), snapshot.table(&plane.filter_table()));
+        if let (Mode::Nftables, Some(table)) = (plane.mode, nat) {
+            for (chain, base) in table.hooked() {
+                let early = base.priority < DESTINATION_NAT_PRIORITY;
+                let stage = match (base.kind, base.hook) {
+                    (ChainKind::Nat, Hook::Prerouting) => Stage::Translating,
+                    (ChainKind::Nat, _) => continue,
+                    (_, Hook::Prerouting) if early => Stage::Filtering(Clients::POD.with(Clients::OUTSIDE)),
+                    (_, Hook::Output) if early => Stage::Filtering(Clients::HOST),
+                    _ => Stage::Filtering(Clients::NONE),
+                };
+                dispatch.scan(table, plane.family, chain, stage, 0);
+            }
+        } else if plane.mode == Mode::Iptables {
+            nat.inspect(|nat| dispatch.scan(nat, plane.family, "KUBE-SERVICES", Stage::Translating, 0));
+            for chain in ["KUBE-PROXY-FIREWALL", "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES"] {
+                filter.inspect(|filter| {
+                    dispatch.scan(filter, plane.family, chain, Stage::Filtering(Clients::NONE), 0)
+                });
+            }
+        }
+        dispatch
+    }
+
+    /// The chains that the wanted frontends lead into.
+    pub fn chains_behind(&self, wanted: &dyn Fn(&Frontend) -> bool) -> Vec<String> {
+        let chosen =
+            self.frontends.iter().filter(|(frontend, _)| wanted(frontend)).map(|(_, entries)| entries);
+        let entries = chosen.flat_map(|entries| {
+            entries.translating.iter().chain(entries.filtering.iter().map(|(entry, _)| entry))
+        });
+        entries.filter_map(|entry| entry.action.chain()).map(str::to_owned).collect()
+    }
+
+    fn scan(&mut self, table: &'a Table, family: Family, chain: &'a str, stage: Stage, depth: usize) {
+        for rule in table.rules(chain) {
+            if depth > 4
+                || !rule.is_understood()
+                || self.take_in(table, family, chain, rule, stage, depth).is_none()
+            {
+                self.decoded.puzzle(chain, rule);
+            }
+        }
+    }
+
+    fn take_in(
+        &mut self,
+        table: &'a Table,
+        family: Family,
+        chain: &'a str,
+        rule: &'a Rule,
+        stage: Stage,
+        depth: usize,
+    ) -> Option<()> {
+        let entry = Entry { chain, rule, action: &rule.action };
+        let tests: Vec<&Match> =
+            rule.matches.iter().filter(|test| test.test != Test::CtState(CtStates::NEW)).collect();
+        if rule.required().any(|test| matches!(test, Test::DestinationPort(_))) {
+            self.add(frontend_of_rule(family, rule)?, entry, stage);
+            return Some(());
+        }
+        match (&rule.action, stage) {
+            (Action::VerdictMap(lookup), _) => {
+                let for_node_ports = lookup.key == [Field::Protocol, Field::DestinationPort];
+                // This map only rejects loopback NodePorts, which the standby does not serve then.
+                if lookup.set.starts_with("localhost-nodeport") {
+                    return Some(());
+                }
+                match stage {
+                    Stage::Translating if for_node_ports => self.add_node_port_addresses(table, &tests)?,
+                    _ => (for_node_ports || tests.is_empty()).then_some(())?,
+                }
+                for element in table.sets.get(&lookup.set)?.elements.as_ref()? {
+                    let Value::Verdict(action) = &element.value else { return None };
+                    self.add(frontend_of_element(family, lookup, element)?, Entry { action, ..entry }, stage);
+                }
+            }
+            (Action::Jump(target), Stage::Translating) if target == "KUBE-NODEPORTS" => {
+                // With several addresses there are several jumps to the one chain.
+                let first = self.decoded.map.node_port_addresses == NodePortAddresses::default();
+                self.add_node_port_addresses(table, &tests)?;
+                if first {
+                    self.scan(table, family, target, stage, depth + 1);
+                }
+            }
+            (Action::Jump(target), _)
+                if tests.is_empty() && !catalogue::is_per_service(&table.id, target) =>
+            {
+                self.scan(table, family, target, stage, depth + 1);
+            }
+            (Action::Continue | Action::Jump(_), Stage::Translating)
+                if self.frontends.values().all(|entries| entries.translating.is_empty()) =>
+            {
+                self.marking.push(entry);
+            }
+            (Action::Reject, Stage::Filtering(_)) => {
+                let addresses = destinations(table, only(&tests)?)?;
+                self.decoded.map.closed_addresses.extend(addresses.iter().map(ipnet::IpNet::addr));
+            }
+            (Action::Drop, Stage::Filtering(_)) => {
+                self.decoded.map.dropped_ranges.extend(destinations(table, only(&tests)?)?)
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn add(&mut self, frontend: Frontend, entry: Entry<'a>, stage: Stage) {
+        let entries = self.frontends.entry(frontend).or_default();
+        match stage {
+            Stage::Translating => entries.translating.push(entry),
+            Stage::Filtering(early) => entries.filtering.push((entry, early)),
+        }
+    }
+
+    fn add_node_port_addresses(&mut self, table: &Table, tests: &[&Match]) -> Option<()> {
+        let addresses = &mut self.decoded.map.node_port_addresses;
+        let is_local = |test: &Match| !test.negated && test.test == Test::DestinationIsLocal;
+        let spares_loopback = |test: &Match| {
+            test.negated && matches!(test.test, Test::Destination(network) if network.addr().is_loopback())
+        };
+        if tests.iter().any(|test| is_local(test)) {
+            tests.iter().all(|test| is_local(test) || spares_loopback(test)).then_some(())?;
+            *addresses = NodePortAddresses::AllLocal { loopback: tests.len() == 1 };
+        } else if let NodePortAddresses::Only(addresses) = addresses {
+            addresses.extend(destinations(table, only(tests)?)?.iter().map(ipnet::IpNet::addr));
+        }
+        Some(())
+    }
+}
+
+fn only<'a>(tests: &[&'a Match]) -> Option<&'a Match> {
+    if let [test] = tests { Some(test) } else { None }
+}
+
+/// The networks that a test of the destination accepts.
+fn destinations(table: &Table, condition: &Match) -> Option<Vec<ipnet::IpNet>> {
+    match &condition.test {
+        _ if condition.negated => None,
+        Test::Destination(network) => Some(vec![*network]),
+        Test::InSet(lookup) if lookup.key == [Field::Destination] => table.sets.get(&lookup.set)?.networks(),
+        _ => None,
+    }
+}
+
+fn frontend_of_rule(family: Family, rule: &Rule) -> Option<Frontend> {
+    let (mut address, mut protocol, mut port) = (FrontendAddress::NodePort(family), None, None);
+    for test in rule.required() {
+        match test {
+            // A rule for 127.0.0.0/8 only counts those packets to a NodePort.
+            Test::Destination(network) if network.addr().is_loopback() => {}
+            Test::Destination(network) if network.prefix_len() == network.max_prefix_len() => {
+                address = FrontendAddress::Ip(network.addr());
+            }
+            Test::Destination(_) => return None,
+            Test::Protocol(number) => protocol = Protocol::from_number(*number),
+            Test::DestinationPort(ranges) => match &ranges[..] {
+                [range] if range.start() == range.end() => port = Some(*range.start()),
+                _ => return None,
+            },
+            _ => {}
+        }
+    }
+    Some(Frontend { address, protocol: protocol?, port: port? })
+}
+
+fn frontend_of_element(family: Family, lookup: &Lookup, element: &Element) -> Option<Frontend> {
+    let (address, rest) = match lookup.key[..] {
+        [Field::Protocol, Field::DestinationPort] => (FrontendAddress::NodePort(family), &element.key[..]),
+        [Field::Destination, Field::Protocol, Field::DestinationPort] => {
+            let (address, rest) = split_address(family, &element.key)?;
+            (FrontendAddress::Ip(address), rest)
+        }
+        _ => return None,
+    };
+    let (&[protocol, _, _, _, high, low, _, _], None) = (rest, &element.key_end) else { return None };
+    Some(Frontend {
+        address,
+        protocol: Protocol::from_number(protocol)?,
+        port: u16::from_be_bytes([high, low]),
+    })
+}
+
+pub(super) fn split_address(family: Family, bytes: &[u8]) -> Option<(IpAddr, &[u8])> {
+    match family {
+        Family::V4 => bytes.split_first_chunk::<4>().map(|(address, rest)| (IpAddr::from(*address), rest)),
+        Family::V6 => bytes.split_first_chunk::<16>().map(|(address, rest)| (IpAddr::from(*address), rest)),
+    }
+}

@@ -1,0 +1,23 @@
+use proxyshift_kernel::{Scope, ruleset::TableId};
+
+use crate::catalogue;
+
+/// Everything but the rules of per-Service chains, which are read only when something follows them.
+pub struct Summary;
+
+impl Scope for Summary {
+    fn wants_rules(&self, table: &TableId, chain: &str) -> bool {
+        !catalogue::is_per_service(table, chain)
+    }
+
+    fn wants_elements(&self, table: &TableId, set: &str) -> bool {
+        // Affinity sets change with every packet, and there is one for each endpoint.
+        catalogue::is_nftables_table(table)
+            && !catalogue::is_per_service(table, set)
+            && !set.starts_with("hairpin")
+    }
+
+    fn wants_members(&self, ipset: &str) -> bool {
+        catalogue::ipset(ipset).is_some() && !ipset.ends_with("LOOP-BACK")
+    }
+}

@@ -1,0 +1,137 @@
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::{
+    expressions, objects,
+    wire::{self, command, element, rule, set},
+};
+use crate::{
+    Error,
+    netlink::{Messages, NLM_F_DUMP, Socket, body},
+    ruleset::{Element, Rule, Table, TableId},
+};
+
+/// A dump that others' commits keep interrupting is taken as it is after so many tries.
+const DUMP_ATTEMPTS: usize = 4;
+
+/// One socket to nf_tables. Closing it waits for the kernel to free what a batch deleted.
+pub struct Connection {
+    pub(super) socket: Socket,
+    unsettled: bool,
+}
+
+impl Connection {
+    pub fn open() -> Result<Connection, Error> {
+        Ok(Connection { socket: Socket::netfilter()?, unsettled: false })
+    }
+
+    /// Whether every dump so far was of one consistent state.
+    pub fn is_settled(&self) -> bool {
+        !self.unsettled
+    }
+
+    /// Grows with every commit in this namespace.
+    pub fn generation(&mut self) -> Result<u32, Error> {
+        let mut request = Messages::default();
+        request.netfilter(wire::SUBSYSTEM, command::GET_GENERATION, 0, 0);
+        let reply = self.socket.get("ask nf_tables for its generation", &request)?;
+        body(reply).be32(1).ok_or(Error::Malformed("the nf_tables generation"))
+    }
+
+    /// A table without its contents.
+    pub fn table(&mut self, id: &TableId) -> Result<Option<Table>, Error> {
+        match self.socket.get("read an nf_tables table", &request(command::GET_TABLE, 0, id)) {
+            Err(error) if error.is_not_found() => Ok(None),
+            reply => Ok(objects::table(reply?)),
+        }
+    }
+
+    pub fn rule(&mut self, table: &TableId, chain: &str, handle: u64) -> Result<Option<Rule>, Error> {
+        match self.raw_rule(table, chain, handle) {
+            Err(error) if error.is_not_found() => Ok(None),
+            reply => Ok(Some(expressions::rule(table.family, body(reply?)))),
+        }
+    }
+
+    pub(super) fn raw_rule(&mut self, table: &TableId, chain: &str, handle: u64) -> Result<&[u8], Error> {
+        let mut request = request(command::GET_RULE, 0, table);
+        self.socket.get("read an nf_tables rule", request.name(rule::CHAIN, chain).be64(rule::HANDLE, handle))
+    }
+
+    /// One chain's rules. A dump of a whole table restarts its walk at every read, which is quadratic.
+    pub fn rules(&mut self, table: &TableId, chain: &str) -> Result<Vec<Rule>, Error> {
+        self.collect_rules(table, chain, |payload| expressions::rule(table.family, body(payload)))
+    }
+
+    pub(super) fn collect_rules<T>(
+        &mut self,
+        table: &TableId,
+        chain: &str,
+        decode: impl Fn(&[u8]) -> T,
+    ) -> Result<Vec<T>, Error> {
+        let mut request = request(command::GET_RULE, NLM_F_DUMP, table);
+        self.collect("list nf_tables rules", request.name(rule::CHAIN, chain), |payload, found, identity| {
+            body(payload).bytes(rule::HANDLE).hash(identity);
+            found.push(decode(payload));
+        })
+    }
+
+    /// A set's elements; none if it has gone meanwhile.
+    pub fn elements(&mut self, table: &TableId, set: &str) -> Result<Vec<Element>, Error> {
+        self.collect_elements(table, set, |entry| objects::element(crate::netlink::Attrs(entry)))
+    }
+
+    pub(super) fn collect_elements<T>(
+        &mut self,
+        table: &TableId,
+        set: &str,
+        decode: impl Fn(&[u8]) -> T,
+    ) -> Result<Vec<T>, Error> {
+        let mut request = request(command::GET_ELEMENTS, NLM_F_DUMP, table);
+        let elements = self.collect(
+            "list an nf_tables set",
+            request.name(set::NAME, set),
+            |payload, found, identity| {
+                for entry in body(payload).nested(set::ELEMENTS).entries() {
+                    entry.bytes(element::KEY).hash(identity);
+                    found.push(decode(entry.0));
+                }
+            },
+        );
+        match elements {
+            Err(error) if error.is_not_found() => {
+                self.unsettled = true;
+                Ok(Vec::new())
+            }
+            other => other,
+        }
+    }
+
+    /// Dumps until the answer can be trusted. Any commit marks a dump as interrupted, a neighbour's
+    /// too, so two dumps that list the same objects (by what `each` hashes) also count.
+    pub(super) fn collect<T>(
+        &mut self,
+        action: &str,
+        request: &Messages,
+        mut each: impl FnMut(&[u8], &mut Vec<T>, &mut DefaultHasher),
+    ) -> Result<Vec<T>, Error> {
+        let (mut found, mut previous) = (Vec::new(), None);
+        for _ in 0..DUMP_ATTEMPTS {
+            found.clear();
+            let mut identity = DefaultHasher::new();
+            let consistent =
+                self.socket.dump(action, request, |payload| each(payload, &mut found, &mut identity))?;
+            if consistent || previous.replace(identity.finish()) == Some(identity.finish()) {
+                return Ok(found);
+            }
+        }
+        self.unsettled = true;
+        Ok(found)
+    }
+}
+
+/// A request about one table.
+pub(super) fn request(command: u8, flags: u16, table: &TableId) -> Messages {
+    let mut request = Messages::default();
+    request.netfilter(wire::SUBSYSTEM, command, flags, table.family.number()).name(wire::TABLE, &table.name);
+    request
+}

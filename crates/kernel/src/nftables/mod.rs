@@ -1,0 +1,14 @@
+//! nf_tables over netlink: native tables and those of iptables-nft alike.
+
+mod batch;
+mod connection;
+mod expressions;
+mod objects;
+mod read;
+mod replay;
+mod wire;
+
+pub use batch::{Batch, Sealed};
+pub use connection::Connection;
+pub(crate) use read::{load_reachable, read_all};
+pub use replay::{Place, Replay};

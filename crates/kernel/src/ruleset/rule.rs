@@ -1,0 +1,219 @@
+use std::{net::IpAddr, ops::RangeInclusive};
+
+use ipnet::IpNet;
+use proxyshift_model::Family;
+use serde::{Deserialize, Serialize};
+
+/// When every match holds, the effects happen and then the action.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rule {
+    /// The nf_tables handle. In x_tables, the position in the chain, from 1.
+    pub handle: u64,
+    pub matches: Vec<Match>,
+    pub effects: Vec<Effect>,
+    pub action: Action,
+    pub comment: Option<String>,
+    /// `None` for a rule without a counter.
+    pub packets: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Match {
+    pub negated: bool,
+    pub test: Test,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Test {
+    Family(Family),
+    Source(IpNet),
+    Destination(IpNet),
+    Protocol(u8),
+    SourcePort(Vec<RangeInclusive<u16>>),
+    DestinationPort(Vec<RangeInclusive<u16>>),
+    InInterface(Interface),
+    OutInterface(Interface),
+    Mark {
+        value: u32,
+        mask: u32,
+    },
+    /// The connection is in any of these states.
+    CtState(CtStates),
+    SourceIsLocal,
+    DestinationIsLocal,
+    /// In the ipset with this index. `sources` has bit N set where dimension N + 1 takes the source.
+    IpSet {
+        index: u16,
+        dimensions: u8,
+        sources: u8,
+    },
+    InSet(Lookup),
+    /// True at random.
+    Chance,
+    /// The source was remembered in this `recent` list in the last so many seconds.
+    Recent {
+        list: String,
+        seconds: u32,
+    },
+    /// Something that is not modelled, by name.
+    Unknown(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Interface {
+    Named(String),
+    Prefix(String),
+    Index(u32),
+}
+
+/// Conntrack states, in the bits of the x_tables `conntrack` match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CtStates(pub u16);
+
+impl CtStates {
+    pub const INVALID: CtStates = CtStates(1);
+    pub const ESTABLISHED: CtStates = CtStates(1 << 1);
+    pub const RELATED: CtStates = CtStates(1 << 2);
+    pub const NEW: CtStates = CtStates(1 << 3);
+    pub const SNAT: CtStates = CtStates(1 << 6);
+    pub const DNAT: CtStates = CtStates(1 << 7);
+    pub const UNTRACKED: CtStates = CtStates(1 << 8);
+
+    pub const fn with(self, other: CtStates) -> CtStates {
+        CtStates(self.0 | other.0)
+    }
+
+    pub fn intersects(self, other: CtStates) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    /// From the bits of nf_tables and the `state` match, where 64 is "untracked".
+    pub(crate) fn from_plain(bits: u32) -> CtStates {
+        CtStates((bits & 0xf) as u16 | if bits & 64 != 0 { CtStates::UNTRACKED.0 } else { 0 })
+    }
+}
+
+/// An nf_tables set, and the packet fields that make its key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lookup {
+    pub set: String,
+    pub key: Vec<Field>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Source,
+    Destination,
+    Protocol,
+    SourcePort,
+    DestinationPort,
+    InInterface,
+    OutInterface,
+    Mark,
+    CtState,
+    /// A number below this one, at random or in turn.
+    Number(u32),
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// `mark = mark & keep ^ flip`
+    SetMark {
+        keep: u32,
+        flip: u32,
+    },
+    /// Adds the packet to a `recent` list or a dynamic set.
+    Remember(String),
+    Nfacct(String),
+    ChangeIpSet(u16),
+    NoTrack,
+    SetConnmark,
+    /// Logs or counts.
+    Observe,
+    /// Changes something that is not modelled, by name.
+    Unknown(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Action {
+    #[default]
+    Continue,
+    Accept,
+    Drop,
+    Reject,
+    Return,
+    Jump(String),
+    Goto(String),
+    VerdictMap(Lookup),
+    Dnat {
+        address: IpAddr,
+        port: Option<u16>,
+    },
+    /// To the address and port that a map gives.
+    DnatMap(Lookup),
+    Redirect,
+    Masquerade,
+    Snat,
+    /// Something that may end the packet's way and is not modelled, by name.
+    Unknown(String),
+}
+
+impl Action {
+    pub fn chain(&self) -> Option<&str> {
+        match self {
+            Action::Jump(chain) | Action::Goto(chain) => Some(chain),
+            _ => None,
+        }
+    }
+}
+
+impl Rule {
+    pub(crate) fn require(&mut self, negated: bool, test: Test) {
+        self.matches.push(Match { negated, test });
+    }
+
+    /// The tests that must hold, leaving out those that must not.
+    pub fn required(&self) -> impl Iterator<Item = &Test> {
+        self.matches.iter().filter(|condition| !condition.negated).map(|condition| &condition.test)
+    }
+
+    /// The nf_tables sets that the rule uses.
+    pub fn sets(&self) -> impl Iterator<Item = &str> {
+        let tested = self.matches.iter().filter_map(|condition| match &condition.test {
+            Test::InSet(lookup) => Some(&*lookup.set),
+            _ => None,
+        });
+        tested.chain(match &self.action {
+            Action::VerdictMap(lookup) | Action::DnatMap(lookup) => Some(&*lookup.set),
+            _ => None,
+        })
+    }
+
+    /// The indexes of the ipsets that the rule uses.
+    pub fn ipsets(&self) -> impl Iterator<Item = u16> {
+        let tested = self.matches.iter().filter_map(|condition| match condition.test {
+            Test::IpSet { index, .. } => Some(index),
+            _ => None,
+        });
+        tested.chain(self.effects.iter().filter_map(|effect| match effect {
+            Effect::ChangeIpSet(index) => Some(*index),
+            _ => None,
+        }))
+    }
+
+    pub fn nfacct_counters(&self) -> impl Iterator<Item = &str> {
+        self.effects.iter().filter_map(|effect| match effect {
+            Effect::Nfacct(name) => Some(&**name),
+            _ => None,
+        })
+    }
+
+    /// Whether every part of the rule is modelled.
+    pub fn is_understood(&self) -> bool {
+        !self.matches.iter().any(|condition| matches!(condition.test, Test::Unknown(_)))
+            && !self.effects.iter().any(|effect| matches!(effect, Effect::Unknown(_)))
+            && !matches!(self.action, Action::Unknown(_))
+    }
+}

@@ -1,0 +1,191 @@
+//! Decodes the block of entries that is one x_tables table.
+
+use std::collections::HashMap;
+
+use ipnet::IpNet;
+use proxyshift_model::{Backend, Family};
+
+use super::extensions::{self, Struct};
+use crate::{
+    Error,
+    netlink::{address_from, c_text, name_from},
+    ruleset::{Action, Base, Chain, ChainKind, Hook, Interface, Rule, Table, TableId, Test},
+};
+
+const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+/// Size, name and revision, in front of each match and target.
+const EXTENSION_HEADER: usize = 32;
+
+/// Offsets in `ipt_entry` and `ip6t_entry`.
+struct Layout {
+    address: usize,
+    flags: usize,
+    target_offset: usize,
+    counters: usize,
+    goto: u8,
+    /// Flags for tests that are not modelled: fragments in IPv4, traffic class in IPv6.
+    unmodelled: u8,
+}
+
+const fn layout(family: Family) -> Layout {
+    match family {
+        Family::V4 => {
+            Layout { address: 4, flags: 82, target_offset: 88, counters: 96, goto: 2, unmodelled: 1 }
+        }
+        Family::V6 => {
+            Layout { address: 16, flags: 131, target_offset: 140, counters: 152, goto: 4, unmodelled: 2 }
+        }
+    }
+}
+
+struct Entry<'a> {
+    offset: usize,
+    bytes: &'a [u8],
+    matches: &'a [u8],
+    target: Extension<'a>,
+}
+
+struct Extension<'a> {
+    name: &'a [u8],
+    revision: u8,
+    data: &'a [u8],
+}
+
+/// `starts` has the offset of each built-in chain that the table has, in hook order.
+pub(crate) fn decode(
+    family: Family,
+    name: &str,
+    starts: [Option<usize>; 5],
+    blob: &[u8],
+    wants_rules: &dyn Fn(&TableId, &str) -> bool,
+) -> Result<Table, Error> {
+    let malformed = || Error::Malformed("an x_tables table");
+    let entries = split(&layout(family), blob).ok_or_else(malformed)?;
+
+    // A chain runs to the next head. Its last entry is its policy, or the return of a user's chain.
+    let mut heads: Vec<(usize, String, Option<Hook>)> = Vec::new();
+    let mut ends = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        if let Some(hook) = starts.iter().position(|&start| start == Some(entry.offset)) {
+            heads.push((index, BUILT_IN[hook].to_owned(), Some(Hook::IP[hook])));
+            ends.push(index);
+        } else if entry.target.name == b"ERROR" {
+            heads.push((index + 1, name_from(entry.target.data), None));
+            ends.push(index);
+        }
+    }
+    let names: HashMap<usize, &str> =
+        heads.iter().filter_map(|(first, name, _)| Some((entries.get(*first)?.offset, &**name))).collect();
+
+    let mut table = Table::new(TableId::new(Backend::Legacy, family, name));
+    for ((first, chain, hook), &end) in heads.iter().zip(ends.iter().skip(1)) {
+        let (last, body) = entries.get(*first..end).and_then(<[_]>::split_last).ok_or_else(malformed)?;
+        let base = hook.map(|hook| base(name, hook, Struct(last.target.data).u32(0) == Some(-1i32 as u32)));
+        let rules = if wants_rules(&table.id, chain) {
+            let decoded = body.iter().zip(1..).map(|(entry, position)| rule(family, entry, position, &names));
+            Some(decoded.collect::<Option<_>>().ok_or_else(malformed)?)
+        } else {
+            None
+        };
+        table.chains.insert(chain.clone(), Chain { base, rules });
+    }
+    Ok(table)
+}
+
+fn base(table: &str, hook: Hook, drops_by_default: bool) -> Base {
+    let (kind, priority) = match (table, hook) {
+        ("nat", Hook::Prerouting | Hook::Output) => (ChainKind::Nat, -100),
+        ("nat", _) => (ChainKind::Nat, 100),
+        ("raw", _) => (ChainKind::Filter, -300),
+        ("mangle", _) => (ChainKind::Filter, -150),
+        ("security", _) => (ChainKind::Filter, 50),
+        _ => (ChainKind::Filter, 0),
+    };
+    Base { hook, priority, kind, drops_by_default }
+}
+
+fn split<'a>(layout: &Layout, blob: &'a [u8]) -> Option<Vec<Entry<'a>>> {
+    let (mut entries, mut offset) = (Vec::new(), 0);
+    while offset < blob.len() {
+        let rest = Struct(&blob[offset..]);
+        let target_offset = usize::from(rest.u16(layout.target_offset)?);
+        let bytes = rest.slice(0, rest.u16(layout.target_offset + 2)?.into())?;
+        let matches = bytes.get(layout.counters + 16..target_offset)?;
+        let (target, _) = extension(bytes.get(target_offset..)?)?;
+        entries.push(Entry { offset, bytes, matches, target });
+        offset += bytes.len();
+    }
+    Some(entries)
+}
+
+fn extension(bytes: &[u8]) -> Option<(Extension<'_>, &[u8])> {
+    let (whole, rest) = bytes.split_at_checked(Struct(bytes).u16(0)?.into())?;
+    let (header, data) = whole.split_first_chunk::<EXTENSION_HEADER>()?;
+    Some((Extension { name: c_text(&header[2..31]), revision: header[31], data }, rest))
+}
+
+fn rule(family: Family, entry: &Entry<'_>, position: u64, chains: &HashMap<usize, &str>) -> Option<Rule> {
+    let (layout, fields) = (layout(family), Struct(entry.bytes));
+    let mut rule = Rule { handle: position, packets: fields.u64(layout.counters), ..Rule::default() };
+    add_header_tests(&mut rule, &layout, fields)?;
+
+    let mut rest = entry.matches;
+    while !rest.is_empty() {
+        let found;
+        (found, rest) = extension(rest)?;
+        extensions::add_match(&mut rule, found.name, found.revision, found.data);
+    }
+
+    let target = &entry.target;
+    if !target.name.is_empty() {
+        extensions::add_target(&mut rule, Some(family), target.name, target.revision, target.data);
+        return Some(rule);
+    }
+    rule.action = match Struct(target.data).u32(0)? as i32 {
+        -1 => Action::Drop,
+        -2 => Action::Accept,
+        -5 => Action::Return,
+        ..0 => Action::Unknown("QUEUE".to_owned()),
+        next if next as usize == entry.offset + entry.bytes.len() => Action::Continue,
+        offset => {
+            let chain = (*chains.get(&(offset as usize))?).to_owned();
+            if fields.u8(layout.flags)? & layout.goto != 0 {
+                Action::Goto(chain)
+            } else {
+                Action::Jump(chain)
+            }
+        }
+    };
+    Some(rule)
+}
+
+fn add_header_tests(rule: &mut Rule, layout: &Layout, fields: Struct<'_>) -> Option<()> {
+    let (width, inverted) = (layout.address, fields.u8(layout.flags + 1)?);
+    for (slot, bit, test) in [(0, 0x08, Test::Source as fn(IpNet) -> Test), (1, 0x10, Test::Destination)] {
+        let address = address_from(fields.slice(slot * width, width)?)?;
+        match IpNet::with_netmask(address, address_from(fields.slice((slot + 2) * width, width)?)?) {
+            Ok(network) if network.prefix_len() == 0 && inverted & bit == 0 => {}
+            Ok(network) => rule.require(inverted & bit != 0, test(network)),
+            Err(_) => rule.require(false, Test::Unknown("address mask".to_owned())),
+        }
+    }
+    for (slot, bit, test) in [(0, 1, Test::InInterface as fn(Interface) -> Test), (1, 2, Test::OutInterface)]
+    {
+        let name = c_text(fields.slice(4 * width + slot * 16, 16)?);
+        if !name.is_empty() {
+            // The mask of a whole name covers its NUL too.
+            let whole = fields.u8(4 * width + 32 + slot * 16 + name.len())? != 0;
+            let prefix = name.strip_suffix(b"+").unwrap_or(name);
+            let interface =
+                if whole { Interface::Named(name_from(name)) } else { Interface::Prefix(name_from(prefix)) };
+            rule.require(inverted & bit != 0, test(interface));
+        }
+    }
+    if let protocol @ 1.. = fields.u16(4 * width + 64)? {
+        rule.require(inverted & 0x40 != 0, Test::Protocol(protocol as u8));
+    }
+    if fields.u8(layout.flags)? & layout.unmodelled != 0 {
+        rule.require(false, Test::Unknown("IP header".to_owned()));
+    }
+    Some(())
+}

@@ -1,0 +1,9 @@
+//! iptables-legacy, which has no netlink: read by `getsockopt`, written by its own programs.
+
+mod blob;
+pub(crate) mod extensions;
+mod programs;
+mod read;
+
+pub use programs::{SavedTable, Script};
+pub(crate) use read::{read_all, read_table};
