@@ -114,7 +114,7 @@ pub fn kept_lines(plan: &Plan) -> Vec<String> {
         by_reason.entry((kept.object.place(), &kept.reason)).or_default().push(&kept.object);
     }
     let mut groups: Vec<_> = by_reason.into_iter().collect();
-    groups.sort_by_key(|(_, objects)| objects.len());
+    groups.sort_by_key(|(_, objects)| (objects.len(), objects[0].kind()));
     let line = |((_, reason), objects): ((_, &String), Vec<_>)| match &objects[..] {
         [first, _, ..] => format!("{first}, and {} more: {reason}", objects.len() - 1),
         _ => objects.iter().map(|object| format!("{object}: {reason}")).collect(),

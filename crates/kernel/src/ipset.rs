@@ -27,6 +27,9 @@ const DATA: u16 = 7;
 const MEMBERS: u16 = 8;
 const LINE_NUMBER: u16 = 9;
 const INDEX: u16 = 11;
+
+const ADDRESS: u16 = 1;
+const SECOND_ADDRESS: u16 = 20;
 const ELEMENT_COUNT: u16 = 24;
 const REFERENCES: u16 = 25;
 const MEMORY: u16 = 26;
@@ -113,7 +116,7 @@ impl Archive {
                 begin(&mut requests, ADD, 0)
                     .copy(saved, |kind| kind == NAME)
                     .ne32(LINE_NUMBER, 0)
-                    .nest(MEMBERS, |list| list.raw(members));
+                    .nest(MEMBERS, |list| Attrs(members).entries().fold(list, copy_member));
             }
         }
         if requests.len() == 0 {
@@ -122,6 +125,21 @@ impl Archive {
             Socket::netfilter()?.execute_all("restore ipsets", &requests, &[])
         }
     }
+}
+
+/// The kernel lists addresses without the byte-order flag, and takes them only with it.
+fn copy_member<'a>(list: &'a mut Messages, member: Attrs<'_>) -> &'a mut Messages {
+    let is_address = |kind| matches!(kind, ADDRESS | SECOND_ADDRESS);
+    list.nest(DATA, |out| {
+        for (kind, address) in member.iter().filter(|(kind, _)| is_address(*kind)) {
+            out.nest(kind, |out| {
+                Attrs(address)
+                    .iter()
+                    .fold(out, |out, (family, bytes)| out.put(family | NLA_F_NET_BYTEORDER, bytes))
+            });
+        }
+        out.copy(member, |kind| !is_address(kind))
+    })
 }
 
 fn begin(messages: &mut Messages, command: u8, flags: u16) -> &mut Messages {
@@ -139,11 +157,11 @@ fn list(socket: &mut Socket, name: &str, each: impl FnMut(&[u8])) -> Result<(), 
 fn member(entry: Attrs<'_>) -> Member {
     let address = |kind| entry.nested(kind).iter().next().and_then(|(_, bytes)| address_from(bytes));
     Member {
-        address: address(1),
+        address: address(ADDRESS),
         port: entry.be16(4),
         protocol: entry.u8(7),
         set: entry.name(18),
-        second_address: address(20),
+        second_address: address(SECOND_ADDRESS),
         second_prefix: entry.u8(21),
     }
 }

@@ -169,5 +169,9 @@ fn error_number(payload: &[u8]) -> i32 {
 }
 
 fn refused(action: &str, number: i32) -> Error {
-    Error::Kernel { action: action.to_owned(), errno: Errno::from_raw(number) }
+    match Errno::from_raw(number) {
+        // ipset has error numbers of its own.
+        errno @ Errno::UnknownErrno => Error::Kernel { action: format!("{action} (error {number})"), errno },
+        errno => Error::Kernel { action: action.to_owned(), errno },
+    }
 }

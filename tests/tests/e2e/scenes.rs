@@ -1,0 +1,52 @@
+//! States of a node that several topics start from.
+
+use proxyshift_lab::{Dump, Host};
+
+/// Other programs' objects, many of them named or placed to look like kube-proxy's.
+pub const NEIGHBOURS: &str = r#"
+for tool in iptables ip6tables; do
+    $tool -t mangle -N KUBE-IPTABLES-HINT
+    $tool -t nat -N KUBE-KUBELET-CANARY
+    $tool -t nat -N KUBE-MARK-DROP
+    $tool -t nat -N KUBE-HP-ABCDEFGHIJKLMNOP
+    $tool -t nat -N KUBE-SVC-MINE
+    $tool -N KUBE-ROUTER-FORWARD
+    $tool -A KUBE-ROUTER-FORWARD -m limit --limit 5/s -j LOG
+    $tool -I FORWARD 2 -j KUBE-ROUTER-FORWARD
+    $tool -t nat -N cali-PREROUTING
+    $tool -t nat -I PREROUTING -m comment --comment cali:6gwbT8clXdHdC1b1 -j cali-PREROUTING
+    $tool -t nat -A PREROUTING -i eth9 -p tcp -m multiport --dports 1:5,80 -j REDIRECT --to-ports 81
+    $tool -t nat -A POSTROUTING -o eth9 -j MASQUERADE
+done
+ipset create KUBE-SRC-ABCDEFGHIJKLMNOP hash:ip
+ipset add KUBE-SRC-ABCDEFGHIJKLMNOP 10.1.1.1
+iptables -A KUBE-ROUTER-FORWARD -m set --match-set KUBE-SRC-ABCDEFGHIJKLMNOP src -j RETURN
+nfacct add site_packets
+nft -f - <<'END'
+table inet kube-proxy { chain other-family { meta l4proto tcp counter; }; }
+table inet firewalld { chain input { type filter hook input priority 10; ct state vmap { invalid : drop }; }; }
+END
+"#;
+
+/// Everything but iptables-nft's second appearance, which only repeats it.
+pub fn rules(host: &Host) -> Dump {
+    let repeats =
+        ["filter", "nat", "mangle"].map(|table| [format!("nft ip {table}"), format!("nft ip6 {table}")]);
+    host.dump().filter(|line| !repeats.as_flattened().iter().any(|prefix| line.starts_with(prefix)))
+}
+
+/// Whether a line of a dump is about an object that kube-proxy alone makes.
+pub fn is_kube_proxys(line: &str) -> bool {
+    let others = [
+        "KUBE-FIREWALL",
+        "KUBE-IPTABLES-HINT",
+        "KUBE-KUBELET",
+        "KUBE-MARK-DROP",
+        "KUBE-HP-",
+        "KUBE-SVC-MINE",
+        "KUBE-ROUTER",
+        "KUBE-SRC-",
+    ];
+    let own = ["KUBE-", "nft ip kube-proxy", "nft ip6 kube-proxy", "_pkts", "kube-ipvs0"];
+    own.iter().any(|text| line.contains(text)) && !others.iter().any(|text| line.contains(text))
+}
