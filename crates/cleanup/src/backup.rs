@@ -149,11 +149,8 @@ impl Backup {
                 .iter()
                 .filter(|rule| chain.slots.iter().any(|slot| slot.removed == Some(rule.handle)))
             {
-                // The text was read after the table, so check that it is still the same rule's.
-                let text = saved
-                    .rules(&chain.name)
-                    .get(rule.handle as usize - 1)
-                    .filter(|text| is_text_of(text, rule));
+                // Not by position: a neighbour may have moved it since the table was read.
+                let text = saved.rules(&chain.name).iter().find(|text| is_text_of(text, rule));
                 chain
                     .legacy_text
                     .insert(rule.handle, text.ok_or_else(|| Error::Changed(table.id.to_string()))?.clone());
