@@ -49,7 +49,10 @@ impl Finder {
         let port = match (&given, &found) {
             (Some(addresses), _) => port::listening(addresses)?,
             (None, Some(Found { port: Some(port), .. })) => Some(*port),
-            (None, Some(found)) if found.is_certain() => None,
+            (None, Some(found)) if found.is_certain() => match found.unchanged() {
+                Some(_) => None,
+                None => port::among_first_listeners(&found.candidate),
+            },
             (None, _) => {
                 port::listening(&port::likely_addresses(None))?.filter(|port| port.listener.uid == 0)
             }

@@ -17,6 +17,25 @@ pub struct Listener {
 pub fn find(address: SocketAddr) -> io::Result<Option<Listener>> {
     // Go opens a dual-stack socket for 0.0.0.0, which only the IPv6 table lists.
     let tables: &[_] = if address.is_ipv4() { &["tcp", "tcp6"] } else { &["tcp6"] };
+    search(tables, |bound, _| {
+        bound.port() == address.port() && (bound.ip().is_unspecified() || bound.ip() == address.ip())
+    })
+}
+
+/// Every listener, with the address that it is bound to.
+pub fn all() -> io::Result<Vec<(SocketAddr, Listener)>> {
+    let mut all = Vec::new();
+    search(&["tcp", "tcp6"], |bound, listener| {
+        all.push((bound, listener));
+        false
+    })?;
+    Ok(all)
+}
+
+fn search(
+    tables: &[&str],
+    mut wanted: impl FnMut(SocketAddr, Listener) -> bool,
+) -> io::Result<Option<Listener>> {
     for table in tables {
         let file = match File::open(format!("/proc/thread-self/net/{table}")) {
             Err(error) if error.kind() == ErrorKind::NotFound && *table == "tcp6" => continue,
@@ -26,7 +45,7 @@ pub fn find(address: SocketAddr) -> io::Result<Option<Listener>> {
         // through every connection of the node to fill a page.
         for line in BufReader::with_capacity(128, file).lines().skip(1) {
             let Some((bound, listener)) = parse(&line?) else { break };
-            if bound.port() == address.port() && (bound.ip().is_unspecified() || bound.ip() == address.ip()) {
+            if wanted(bound, listener) {
                 return Ok(Some(listener));
             }
         }

@@ -98,11 +98,30 @@ pub fn listening(addresses: &[SocketAddr]) -> Result<Option<Port>, String> {
 /// The first of `addresses` on which this very process listens.
 pub fn held_by(candidate: &Candidate, addresses: &[SocketAddr]) -> Result<Option<Port>, String> {
     for &address in addresses {
-        if let Some(port) = find(address)?.filter(|port| candidate.holds_socket(port.listener.inode)) {
+        if let Some(port) =
+            find(address)?.filter(|port| candidate.sockets().any(|inode| inode == port.listener.inode))
+        {
             return Ok(Some(port));
         }
     }
     Ok(None)
+}
+
+/// For a kube-proxy whose file no longer names its port. It opens that port and its health port before
+/// any for a Service.
+pub fn among_first_listeners(candidate: &Candidate) -> Option<Port> {
+    let all = listener::all().ok()?;
+    let own =
+        candidate.sockets().filter_map(|inode| all.iter().find(|(_, listener)| listener.inode == inode));
+    let mut ports = own.take(2).filter_map(|&(bound, listener)| {
+        Some(Port { address: *addresses_of(&bound.to_string())?.first()?, listener })
+    });
+    ports.find(|port| port.mode(&agent()).is_ok())
+}
+
+fn agent() -> Agent {
+    let settings = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
+    settings.input_buffer_size(32 << 10).output_buffer_size(4 << 10).build().new_agent()
 }
 
 fn find(address: SocketAddr) -> Result<Option<Port>, String> {
@@ -119,10 +138,8 @@ impl Port {
                 listener.uid
             ));
         }
-        let settings = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
-        let agent = settings.input_buffer_size(32 << 10).output_buffer_size(4 << 10).build().new_agent();
-        let mode =
-            self.get(&agent, "proxyMode", LARGEST_MODE, |page| Ok(std::io::read_to_string(page)?.parse()?))?;
+        let agent = agent();
+        let mode = self.mode(&agent)?;
         let metrics = self.get(&agent, "metrics", LARGEST_METRICS, |page| Ok(Metrics::read(page)?));
         let config = self.get(&agent, "configz", LARGEST_CONFIGZ, |page| {
             Ok(ProxyConfig::from_configz(std::io::read_to_string(page)?.as_bytes())?)
@@ -132,6 +149,10 @@ impl Port {
             return Err(format!("{address} changed hands while it was being read"));
         }
         Ok(Answers { mode, metrics, config })
+    }
+
+    fn mode(&self, agent: &Agent) -> Result<Mode, String> {
+        self.get(agent, "proxyMode", LARGEST_MODE, |page| Ok(std::io::read_to_string(page)?.parse()?))
     }
 
     fn get<T>(

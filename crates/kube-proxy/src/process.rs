@@ -33,10 +33,13 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn holds_socket(&self, inode: u64) -> bool {
-        let socket = format!("socket:[{inode}]");
+    /// The inodes of its sockets, lowest descriptor first.
+    pub fn sockets(&self) -> impl Iterator<Item = u64> {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", self.process.pid)).into_iter().flatten();
-        descriptors.flatten().any(|fd| fs::read_link(fd.path()).is_ok_and(|to| to == Path::new(&socket)))
+        descriptors.flatten().filter_map(|descriptor| {
+            let target = fs::read_link(descriptor.path()).ok()?;
+            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+        })
     }
 
     pub fn started_after(&self, moment: SystemTime) -> bool {
