@@ -92,6 +92,8 @@ spec:
           image: proxyshift:0.1.0
           args: [agent, --host-root=/host, --log-format=json]
           env:
+            # For commands run with `kubectl exec`.
+            - {name: PROXYSHIFT_HOST_ROOT, value: /host}
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}

@@ -1,6 +1,9 @@
 //! Keeps the view of the node current, at a bounded share of one core.
 
-use std::time::{Duration, Instant};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::{Duration, Instant},
+};
 
 use nix::time::{ClockId, clock_gettime};
 use proxyshift_model::{Backend, Family, Mode, Observation, printable};
@@ -10,17 +13,17 @@ use tracing::{debug, info};
 use super::View;
 use crate::host::Host;
 
-/// Rests, as multiples of the CPU time just spent: 1.4% of a core for scans and 0.4% for looks at
-/// kube-proxy while the rules keep changing, and 0.05% while they do not.
+/// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
+/// core and looks at kube-proxy 0.4%; while they do not, 0.025% and 0.05%.
 const SCAN_REST: u32 = 70;
+const QUIET_SCAN_REST: u32 = 4000;
 const BUSY_LOOK_REST: u32 = 250;
-const QUIET_REST: u32 = 2000;
+const QUIET_LOOK_REST: u32 = 2000;
 const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(30));
 /// kube-proxy sets its sync gauge a moment after its rules appear.
 const SETTLING: Duration = Duration::from_secs(5);
-/// The fingerprint cannot see every change.
-const SLOW_SCAN: Duration = Duration::from_secs(600);
-const RETRY_SCAN: Duration = Duration::from_secs(60);
+/// The fingerprint sees no change to x_tables, IPVS or ipsets, so a quiet node is scanned too.
+const QUIET_SCANS: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Monitor {
@@ -33,7 +36,6 @@ struct Scan {
     effort: Effort,
     fingerprint: u64,
     standing: Standing,
-    succeeded: bool,
 }
 
 /// One piece of work: when it ended, and the CPU time that it took.
@@ -58,7 +60,7 @@ impl Monitor {
     }
 
     pub fn tick(&mut self, host: &Host, view: &watch::Sender<View>) {
-        let (fingerprint, now) = (host.fingerprint(), Instant::now());
+        let (fingerprint, now) = (fingerprint(host), Instant::now());
         let since = self.fingerprint.filter(|(last, _)| *last == fingerprint).map_or(now, |(_, since)| since);
         self.fingerprint = Some((fingerprint, since));
         let busy = now - since < SETTLING;
@@ -76,10 +78,10 @@ impl Monitor {
         }
         let ((observation, latency), effort) = Effort::of(|| host.finder.observe_with_latency());
         let scan = wants_scan(self, &observation).then(|| Effort::of(|| host.survey(&observation)));
-        if let Some((survey, effort)) = &scan {
+        if let Some((_, effort)) = &scan {
             debug!(cpu_seconds = effort.cost.as_secs_f64(), "scanned the node");
-            let (standing, succeeded) = (Standing::of(&observation), survey.residue.is_ok());
-            self.scan = Some(Scan { effort: *effort, fingerprint, standing, succeeded });
+            let standing = Standing::of(&observation);
+            self.scan = Some(Scan { effort: *effort, fingerprint, standing });
         }
         self.look = Some((effort, observation.clone()));
         view.send_modify(|view| {
@@ -105,14 +107,21 @@ impl Monitor {
     }
 }
 
+/// A command that changes the node journals it, which touches the state directory.
+fn fingerprint(host: &Host) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let touched = std::fs::metadata(host.state.path("")).and_then(|directory| directory.modified());
+    (host.fingerprint(), touched.ok()).hash(&mut hasher);
+    hasher.finish()
+}
+
 impl Scan {
     fn is_due(&self, fingerprint: u64, standing: &Standing, now: Instant) -> bool {
         let age = now.saturating_duration_since(self.effort.ended);
         let changed = self.fingerprint != fingerprint || self.standing != *standing;
-        let longest = if self.succeeded { SLOW_SCAN } else { RETRY_SCAN };
         match changed {
             true => age >= self.effort.cost * SCAN_REST,
-            false => age >= longest.max(self.effort.cost * QUIET_REST),
+            false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_SCAN_REST),
         }
     }
 }
@@ -127,7 +136,7 @@ impl Effort {
     }
 
     fn look_is_due(&self, busy: bool, now: Instant) -> bool {
-        let quiet = (self.cost * QUIET_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
+        let quiet = (self.cost * QUIET_LOOK_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
         let rest = if busy { quiet.min(self.cost * BUSY_LOOK_REST) } else { quiet };
         now.saturating_duration_since(self.ended) >= rest
     }
@@ -170,7 +179,7 @@ mod tests {
             let (now, fingerprint) = (start + Duration::from_secs(second), if changing { second } else { 0 });
             if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &Standing::Absent, now)) {
                 let effort = Effort { ended: now + cost, cost };
-                last = Some(Scan { effort, fingerprint, standing: Standing::Absent, succeeded: true });
+                last = Some(Scan { effort, fingerprint, standing: Standing::Absent });
                 scans += 1;
             }
         }
@@ -182,7 +191,7 @@ mod tests {
         for cost in [20, 100, 1500].map(Duration::from_millis) {
             let ((_, busy), (quiet_scans, quiet)) = (day(cost, true), day(cost, false));
             assert!((0.009..0.015).contains(&busy), "{cost:?}: {busy}");
-            assert!(quiet < 0.00052 && quiet_scans >= 24, "{cost:?}: {quiet}");
+            assert!(quiet < 0.00027 && quiet_scans >= 14, "{cost:?}: {quiet}");
         }
     }
 }
