@@ -1,0 +1,12 @@
+//! Every end-to-end test, in one binary because linking is slow. `cargo lab test` runs them.
+
+mod agent_metrics;
+mod agent_node;
+mod agent_requests;
+mod agent_support;
+mod discovery;
+mod cleanup;
+mod inspect;
+mod lab;
+mod restore;
+mod scenes;
