@@ -133,7 +133,8 @@ fn answering(found: Option<&Found>, port: Port, answers: Answers) -> Sighting {
 fn silent(found: &Found, reason: String) -> Result<Sighting, String> {
     let mode = found.unchanged().and_then(|launch| launch.stored.config.mode).filter(|_| found.is_certain());
     let mode = mode.ok_or_else(|| {
-        format!("{} runs, but its settings do not prove a kube-proxy mode, and {reason}", found.name())
+        let cause = found.launch.as_ref().err().map(|problem| format!(" ({problem})")).unwrap_or_default();
+        format!("{} runs, but {reason}, and its settings do not prove a kube-proxy mode{cause}", found.name())
     })?;
     let sync = SyncState::Unknown { reason: printable(&reason).into_owned() };
     Ok((Observation::Running(Box::new(describe(Some(found), mode, sync, None))), None))
