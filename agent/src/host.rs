@@ -43,7 +43,7 @@ impl Host {
     /// Finishes a change that a crash interrupted, and says what it did.
     pub fn recover(&self) -> anyhow::Result<Option<String>> {
         self.with_cleaner(|cleaner| {
-            if cleaner.is_interrupted() { Ok(cleaner.recover(&self.state.lock()?)?) } else { Ok(None) }
+            if cleaner.interrupted().is_some() { Ok(cleaner.recover(&self.state.lock()?)?) } else { Ok(None) }
         })
     }
 }

@@ -63,5 +63,5 @@ fn cleaned(done: &Cleanup) -> Outcome {
 
 fn summary(plan: &Plan) -> Value {
     let kept: Vec<String> = cleanup::kept_lines(plan).into_iter().take(KEPT_SHOWN).collect();
-    json!({ "remove": plan.remove.len(), "keep": plan.keep.len(), "totals": cleanup::totals(plan), "kept": kept })
+    json!({ "remove": plan.remove.len(), "keep": plan.keep.len(), "totals": cleanup::totals(plan), "kept": kept, "cautions": plan.cautions })
 }

@@ -54,13 +54,16 @@ pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
             "totals": totals(plan),
             "remove": plan.remove,
             "keep": plan.keep,
-            "ipvs_connections": plan.ipvs_connections,
+            "cautions": plan.cautions,
             "backup": done.backup,
             "conntrack_deleted": done.conntrack_deleted,
         })
     };
     format.print(json, |page| {
         describe(page, plan, if args.apply { "REMOVED" } else { "TO REMOVE" }, args.list);
+        plan.cautions.iter().for_each(|caution| page.line(WARN, format!("Caution: {caution}.")));
+        host.with_cleaner(|cleaner| cleaner.interrupted())
+            .inspect(|note| page.line(WARN, format!("Note: {note}.")));
         let style = if plan.keep.is_empty() { GOOD } else { WARN };
         page.line(style, if args.apply { applied(&done) } else { previewed(plan) });
         match &done.backup {
@@ -130,11 +133,7 @@ pub fn totals(plan: &Plan) -> Value {
 }
 
 pub fn previewed(plan: &Plan) -> String {
-    let ending = match plan.ipvs_connections {
-        0 => String::new(),
-        open => format!(" That would end {} through IPVS.", counted(open as usize, "open connection")),
-    };
-    summarize("Would remove", plan, "") + &ending
+    summarize("Would remove", plan, "")
 }
 
 pub fn applied(done: &Cleanup) -> String {

@@ -25,7 +25,18 @@ pub struct Args {
 pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
     let observation = host.finder.observe();
     let assessment = Assessment::read(&host.finder.host_root, &observation, &args.exclusions.exclude_cidrs);
-    format.print(|| to_json(&observation, &assessment), |page| to_text(page, &observation, &assessment));
+    let interrupted = host.with_cleaner(|cleaner| cleaner.interrupted());
+    format.print(
+        || {
+            let mut report = to_json(&observation, &assessment);
+            report["interrupted"] = json!(interrupted);
+            report
+        },
+        |page| {
+            to_text(page, &observation, &assessment);
+            interrupted.iter().for_each(|note| page.line(WARN, format!("Note: {note}.")));
+        },
+    );
     Ok(if assessment.problems.is_empty() { Exit::Done } else { Exit::CouldNotCheck })
 }
 

@@ -1,24 +1,28 @@
 //! Everything that a plan removes, in a form that can be put back.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use jiff::Timestamp;
-use proxyshift_dataplane::{Object, catalogue::IPVS_LINK};
+use proxyshift_dataplane::{Assessment, Object, catalogue::IPVS_LINK, routes};
 use proxyshift_kernel::{
-    Archive, Snapshot,
+    Archive,
     ipvs::VirtualServer,
     nfacct::Counter,
     nftables,
     ruleset::{Table, TableId},
     xtables::{SavedTable, Script},
 };
-use proxyshift_model::{Backend, Mode, printable};
+use proxyshift_model::{Backend, Frontend, Mode, printable};
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Plan, placement::Slot};
 
 const DIRECTORY: &str = "backups";
+const ID_TIME: &str = "%Y%m%dT%H%M%SZ";
 /// Older ones are deleted.
 const BACKUPS_KEPT: usize = 10;
 
@@ -31,6 +35,8 @@ pub(crate) struct Backup {
     /// The mode that kube-proxy ran in.
     pub running: Option<Mode>,
     pub plan: Plan,
+    /// Where the removed rules led, if they were those of the live mode in the other backend.
+    pub rival_backends: Vec<(Frontend, BTreeSet<SocketAddr>)>,
     pub built_in_chains: Vec<BuiltInChain>,
     pub legacy_chains: Vec<LegacyChains>,
     pub virtual_servers: Vec<VirtualServer>,
@@ -89,13 +95,18 @@ pub(crate) fn edits(plan: &Plan) -> BTreeMap<&TableId, TableEdit<'_>> {
 }
 
 impl Backup {
-    pub fn take(
-        snapshot: &Snapshot,
-        plan: Plan,
-        boot_id: String,
-        running: Option<Mode>,
-    ) -> Result<Backup, Error> {
+    pub fn take(assessment: &mut Assessment, plan: Plan, boot_id: String) -> Result<Backup, Error> {
+        let running = assessment.live.as_ref().map(|live| live.mode);
         let mut backup = Backup { boot_id, running, ..Backup::default() };
+        if running == Some(Mode::Iptables) {
+            for plane in plan.planes().into_iter().filter(|plane| plane.mode == Mode::Iptables) {
+                let routes = routes::read(assessment, plane, &|_| true)?.map.routes;
+                backup
+                    .rival_backends
+                    .extend(routes.iter().map(|(frontend, route)| (*frontend, route.backends())));
+            }
+        }
+        let snapshot = &assessment.snapshot;
         for (id, edit) in edits(&plan) {
             let table = snapshot.table(id).ok_or_else(|| Error::Changed(id.to_string()))?;
             let first = backup.built_in_chains.len();
@@ -172,10 +183,9 @@ impl Backup {
 
     /// Stores it under a new id, which sorts after all others whatever the clock says.
     pub fn save(&mut self, state: &StateDir) -> Result<(), Error> {
-        let existing = state.list(DIRECTORY)?;
-        let last =
-            existing.iter().filter_map(|id| id.split('-').next()?.parse::<u32>().ok()).max().unwrap_or(0);
-        self.id = format!("{:05}-{}", last.saturating_add(1), Timestamp::now().strftime("%Y%m%dT%H%M%SZ"));
+        let existing = ids(state)?;
+        let last = existing.iter().filter_map(|id| number(id)).max().unwrap_or(0);
+        self.id = format!("{:05}-{}", last.saturating_add(1), Timestamp::now().strftime(ID_TIME));
         state.write_with(&format!("{DIRECTORY}/{}", self.id), self, self.archive.as_bytes())?;
         for old in existing.iter().rev().skip(BACKUPS_KEPT - 1) {
             state.remove(&format!("{DIRECTORY}/{old}"))?;
@@ -185,7 +195,7 @@ impl Backup {
 
     /// The one with this id, or the latest.
     pub fn load(state: &StateDir, id: Option<&str>) -> Result<Backup, Error> {
-        let existing = state.list(DIRECTORY)?;
+        let existing = ids(state)?;
         let found = id.map_or(existing.last(), |id| {
             existing.iter().find(|known| known.eq_ignore_ascii_case(id.trim()))
         });
@@ -204,6 +214,19 @@ impl Backup {
             state.read_with::<Backup>(&format!("{DIRECTORY}/{id}"))?.ok_or_else(missing)?;
         Ok(Backup { id, archive: Archive::from_bytes(attachment)?, ..backup })
     }
+}
+
+/// Oldest first. Other files in the directory are none of ours.
+fn ids(state: &StateDir) -> Result<Vec<String>, Error> {
+    let mut ids = state.list(DIRECTORY)?;
+    ids.retain(|id| number(id).is_some());
+    ids.sort_by_key(|id| number(id));
+    Ok(ids)
+}
+
+fn number(id: &str) -> Option<u32> {
+    let (number, time) = id.split_once('-')?;
+    jiff::civil::DateTime::strptime(ID_TIME, time).ok().and(number.parse().ok())
 }
 
 fn built_in_chains(table: &Table, edit: &TableEdit<'_>) -> Vec<BuiltInChain> {

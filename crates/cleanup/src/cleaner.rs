@@ -46,21 +46,18 @@ impl Cleaner<'_> {
         Ok(self.plan_within(selection, None)?.plan)
     }
 
-    pub fn apply(&self, lock: &Lock, selection: &Selection) -> Result<Cleanup, Error> {
-        self.recover(lock)?;
+    /// Repeating a cleanup that was interrupted continues it, under the same backup.
+    pub fn apply(&self, _lock: &Lock, selection: &Selection) -> Result<Cleanup, Error> {
         let mut attempt = 1;
         let (planned, mut backup) = loop {
-            let planned = self.plan_within(selection, None)?;
+            let mut planned = self.plan_within(selection, None)?;
+            if let Some(backup) = self.interrupted_backup(selection, &planned.plan) {
+                return self.finish(selection, backup, planned);
+            }
             if planned.plan.remove.is_empty() {
                 return Ok(Cleanup { plan: planned.plan, ..Cleanup::default() });
             }
-            let running = planned.observation.running_mode();
-            match Backup::take(
-                &planned.assessment.snapshot,
-                planned.plan.clone(),
-                sysctl::boot_id()?,
-                running,
-            ) {
+            match Backup::take(&mut planned.assessment, planned.plan.clone(), sysctl::boot_id()?) {
                 Err(Error::Changed(_)) if attempt < ATTEMPTS => attempt += 1,
                 backup => break (planned, backup?),
             }
@@ -72,12 +69,31 @@ impl Cleaner<'_> {
         self.finish(selection, backup, planned)
     }
 
-    /// Whether a crash left a change unfinished.
-    pub fn is_interrupted(&self) -> bool {
-        !matches!(Journal::read(self.state), Ok(None))
+    /// The backup of an unfinished cleanup of the same modes, if it has all that `plan` removes.
+    fn interrupted_backup(&self, selection: &Selection, plan: &Plan) -> Option<Backup> {
+        let journal = Journal::read(self.state).ok()??;
+        let is_same = matches!(&journal.intent, Intent::Cleanup(earlier) if earlier.modes == selection.modes);
+        let backup = (is_same && journal.boot_id == sysctl::boot_id().ok()?)
+            .then(|| Backup::load(self.state, Some(&journal.backup)))?
+            .ok()?;
+        keys(plan).is_subset(&keys(&backup.plan)).then_some(backup)
     }
 
-    /// Finishes the cleanup or restore that a crash interrupted, and says what it did.
+    /// What a crash left unfinished, in words.
+    pub fn interrupted(&self) -> Option<String> {
+        match Journal::read(self.state) {
+            Ok(journal) => journal.map(|Journal { backup, intent, .. }| match intent {
+                Intent::Cleanup(_) => {
+                    format!("a cleanup was interrupted: run it again, or restore backup {backup}")
+                }
+                Intent::Restore => format!("the restore of backup {backup} was interrupted: run it again"),
+            }),
+            Err(error) => Some(error.to_string()),
+        }
+    }
+
+    /// Finishes the cleanup or restore that a crash interrupted, and says what it did. An error
+    /// leaves the journal for a later try.
     pub fn recover(&self, lock: &Lock) -> Result<Option<String>, Error> {
         let dropped = |why: String| {
             Journal::end(self.state).map(|()| Some(format!("dropped an unfinished change: {why}")))
@@ -92,40 +108,32 @@ impl Cleaner<'_> {
             Ok(Some(journal)) => journal,
             Err(error) => return Err(error.into()),
         };
+        let is_settled = (self.observe)().proxy().is_some_and(|proxy| proxy.sync.latest().is_some());
         let finished = match journal.intent {
             Intent::Restore => self.restore(lock, Some(&journal.backup)).map(|_| "restore".to_owned()),
-            // A standby's word held for that moment only: the handover asks again if it still needs to.
-            Intent::Cleanup(Selection { behind_standby: true, .. }) => {
-                return dropped("its handover decides".into());
-            }
-            Intent::Cleanup(selection) => {
-                Backup::load(self.state, Some(&journal.backup)).and_then(|backup| {
-                    let planned = self.plan_within(&selection, Some(&backup.plan))?;
-                    let removed = self.finish(&selection, backup, planned)?.plan.remove.len();
-                    Ok(format!("cleanup of {}", counted(removed, "object")))
-                })
-            }
+            Intent::Cleanup(asked) => Backup::load(self.state, Some(&journal.backup)).and_then(|backup| {
+                // A person's word, or a standby's, held for that moment only.
+                let selection = Selection { without_proxy: false, behind_standby: false, ..asked };
+                let planned = self.plan_within(&selection, Some(&backup.plan))?;
+                let removed = self.finish(&selection, backup, planned)?.plan.remove.len();
+                Ok(format!("cleanup of {}", counted(removed, "object")))
+            }),
         };
         match finished {
             Ok(what) => Ok(Some(format!("finished the interrupted {what} (backup {})", journal.backup))),
-            // The journal stays until kube-proxy has synced again, or has taken those rules back.
-            Err(Error::Refused(why)) if !self.awaits_sync() => dropped(why),
-            Err(error @ Error::State(proxyshift_state::Error::Damaged { .. })) => dropped(error.to_string()),
-            Err(error) => Err(error),
+            Err(error @ (Error::Refused(_) | Error::Unchecked(_))) if !is_settled => Err(error),
+            Err(error) => dropped(error.to_string()),
         }
-    }
-
-    fn awaits_sync(&self) -> bool {
-        (self.observe)().proxy().is_some_and(|proxy| proxy.sync.latest().is_none())
     }
 
     /// Removes and reads again, until nothing in the backup's plan is left that can go.
     fn finish(&self, selection: &Selection, backup: Backup, mut planned: Planned) -> Result<Cleanup, Error> {
         let mut run = || {
-            let mut last_error = None;
-            for _ in 0..ATTEMPTS {
-                if planned.plan.remove.is_empty() {
-                    return flows::delete_misdirected(&mut planned.assessment, &backup.plan.frontends);
+            let (mut attempts, mut last_error) = (0, None);
+            while let Some(left) = planned.plan.remove.first() {
+                attempts += 1;
+                if attempts > ATTEMPTS {
+                    return Err(last_error.unwrap_or_else(|| Error::Unconfirmed(left.object.to_string())));
                 }
                 if identity(&(self.observe)()) == identity(&planned.observation) {
                     last_error = remove::execute(&planned.assessment.snapshot, &planned.plan, &backup).err();
@@ -133,19 +141,24 @@ impl Cleaner<'_> {
                 planned.assessment.snapshot = Default::default();
                 planned = self.plan_within(selection, Some(&backup.plan))?;
             }
-            let left = planned.plan.objects().next().map_or("the kernel".to_owned(), Object::to_string);
-            Err(last_error.unwrap_or(Error::Unconfirmed(left)))
+            match selection.behind_standby {
+                // The flows are the standby's now, and it is none of kube-proxy's planes.
+                true => Ok(0),
+                false => flows::delete_misdirected(&mut planned.assessment, &backup.plan.frontends),
+            }
         };
-        let result = run();
+        let conntrack_deleted =
+            run().map_err(|cause| Error::Incomplete { backup: backup.id.clone(), cause: Box::new(cause) })?;
         Journal::end(self.state)?;
-        let conntrack_deleted = result
-            .map_err(|cause| Error::Incomplete { backup: backup.id.clone(), cause: Box::new(cause) })?;
 
         let mut plan = backup.plan;
         let present: BTreeSet<_> =
             planned.assessment.owned.iter().map(|owned| key(owned.mode, &owned.object)).collect();
         plan.remove.retain(|removal| !present.contains(&key(removal.mode, &removal.object)));
-        plan.keep.extend(planned.plan.keep);
+        let known: BTreeSet<_> = plan.keep.iter().map(|kept| key(kept.mode, &kept.object)).collect();
+        plan.keep.extend(
+            planned.plan.keep.into_iter().filter(|kept| !known.contains(&key(kept.mode, &kept.object))),
+        );
         tracing::info!(
             backup = backup.id,
             removed = plan.remove.len(),
@@ -163,8 +176,7 @@ impl Cleaner<'_> {
         let mut assessment = Assessment::of(snapshot, &observation, &selection.exclude_cidrs);
         selection.authorize(&observation, &assessment)?;
 
-        let limit: Option<BTreeSet<_>> =
-            limit.map(|plan| plan.remove.iter().map(|Removal { mode, object }| key(*mode, object)).collect());
+        let limit = limit.map(keys);
         let choose = |assessment: &Assessment, owned: &Owned| match &limit {
             Some(limit) if !limit.contains(&key(owned.mode, &owned.object)) => Choice::Leave,
             _ => selection.choose(assessment, owned),
@@ -184,8 +196,12 @@ impl Cleaner<'_> {
     }
 }
 
+fn keys(plan: &Plan) -> BTreeSet<(Mode, Object)> {
+    plan.remove.iter().map(|Removal { mode, object }| key(*mode, object)).collect()
+}
+
 /// Names an object across readings: a jump's handle changes with its position in iptables-legacy.
-pub(crate) fn key(mode: Mode, object: &Object) -> (Mode, Object) {
+fn key(mode: Mode, object: &Object) -> (Mode, Object) {
     let mut object = object.clone();
     if let Object::Jump { handle, .. } = &mut object {
         *handle = 0;

@@ -4,6 +4,7 @@
 
 mod authority;
 mod backup;
+mod cautions;
 mod cleaner;
 mod error;
 mod flows;

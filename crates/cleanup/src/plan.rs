@@ -6,7 +6,7 @@ use proxyshift_kernel::ipvs::Listener;
 use proxyshift_model::{Frontend, Mode, ObjectKind};
 use serde::{Deserialize, Serialize};
 
-use crate::{authority::Choice, holders};
+use crate::{authority::Choice, cautions, holders};
 
 /// What a cleanup removes, in order, and what it has to keep. The preview, the backup and the
 /// removal all use this one value.
@@ -16,8 +16,8 @@ pub struct Plan {
     pub keep: Vec<Kept>,
     /// What the removed objects listen to. Conntrack entries for these are looked at afterwards.
     pub frontends: BTreeSet<Frontend>,
-    /// Connections that go through the removed virtual servers now, and end with them.
-    pub ipvs_connections: u64,
+    /// What works only through the removed objects, and so ends with them.
+    pub cautions: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,31 +62,30 @@ impl Plan {
             });
         }
         plan.remove.sort_by_key(|removal| stage(removal.object.kind()));
-        plan.note_traffic(assessment);
+        plan.frontends = plan.planes().into_iter().flat_map(|plane| assessment.frontends(plane)).collect();
+        let listeners: Vec<_> = plan.listeners().collect();
+        plan.frontends.extend(listeners.into_iter().filter_map(|listener| match listener {
+            Listener::Address(protocol, address) => Some(Frontend::at(address, protocol)),
+            Listener::Mark(..) => None,
+        }));
+        plan.cautions = cautions::find(assessment, &plan);
         plan
     }
 
-    fn note_traffic(&mut self, assessment: &Assessment) {
-        let (mut planes, mut listeners) = (BTreeSet::new(), BTreeSet::new());
-        for Removal { mode, object } in &self.remove {
-            match (object, object.table(), object.family()) {
-                (Object::VirtualServer { listener }, ..) => drop(listeners.insert(*listener)),
-                (_, Some(table), Some(family)) if *mode != Mode::Ipvs => {
-                    planes.insert(Plane { mode: *mode, backend: table.backend, family });
-                }
-                _ => {}
-            }
-        }
-        self.frontends = planes.into_iter().flat_map(|plane| assessment.frontends(plane)).collect();
-        for server in
-            assessment.snapshot.ipvs.items().iter().filter(|server| listeners.contains(&server.listener))
-        {
-            if let Listener::Address(protocol, address) = server.listener {
-                self.frontends.insert(Frontend::at(address, protocol));
-            }
-            self.ipvs_connections +=
-                server.real_servers.iter().map(|real| u64::from(real.active_connections)).sum::<u64>();
-        }
+    /// The planes of iptables and nftables modes that lose objects.
+    pub(crate) fn planes(&self) -> BTreeSet<Plane> {
+        let in_rules = self.remove.iter().filter(|removal| removal.mode != Mode::Ipvs);
+        in_rules
+            .filter_map(|Removal { mode, object }| {
+                Some(Plane { mode: *mode, backend: object.table()?.backend, family: object.family()? })
+            })
+            .collect()
+    }
+
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = Listener> {
+        self.objects().filter_map(|object| {
+            if let Object::VirtualServer { listener } = object { Some(*listener) } else { None }
+        })
     }
 
     pub fn objects(&self) -> impl Iterator<Item = &Object> {

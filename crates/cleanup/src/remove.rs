@@ -44,17 +44,16 @@ pub(crate) fn execute(snapshot: &Snapshot, plan: &Plan, backup: &Backup) -> Resu
 }
 
 fn remove_ipvs(snapshot: &Snapshot, plan: &Plan) -> Result<(), Error> {
-    let (mut listeners, mut addresses, mut whole_link) = (Vec::new(), Vec::new(), false);
+    let (mut addresses, mut whole_link) = (Vec::new(), false);
     for object in plan.objects() {
         match object {
-            Object::VirtualServer { listener } => listeners.push(*listener),
             Object::Address { address } => addresses.push(*address),
             Object::Link => whole_link = true,
             _ => {}
         }
     }
-    if !listeners.is_empty() {
-        ipvs::Connection::open()?.delete(listeners)?;
+    if plan.listeners().next().is_some() {
+        ipvs::Connection::open()?.delete(plan.listeners())?;
     }
     match snapshot.link(IPVS_LINK) {
         Some(link) if whole_link => links::delete(link)?,

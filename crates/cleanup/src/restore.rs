@@ -1,6 +1,8 @@
 //! Undoes a cleanup, in the opposite order. Each step adds only what is missing.
 
-use proxyshift_dataplane::{Assessment, Object, Summary, catalogue::IPVS_LINK};
+use std::collections::{BTreeSet, HashSet};
+
+use proxyshift_dataplane::{Assessment, Object, Summary, catalogue::IPVS_LINK, routes};
 use proxyshift_kernel::{
     Snapshot,
     ipset::{self, IpSet},
@@ -10,7 +12,7 @@ use proxyshift_kernel::{
     sysctl,
     xtables::Script,
 };
-use proxyshift_model::{Backend, Mode};
+use proxyshift_model::{Backend, Frontend, Mode};
 use proxyshift_state::Lock;
 
 use crate::{
@@ -37,18 +39,17 @@ impl Cleaner<'_> {
         if backup.boot_id != sysctl::boot_id()? {
             return Err(Error::Refused(format!("the node has rebooted since backup {}", backup.id)));
         }
-        let assessment = Assessment::of(Snapshot::read(self.host_root, &Summary), &(self.observe)(), &[]);
-        authorize(&backup, &assessment)?;
+        let mut assessment = Assessment::of(Snapshot::read(self.host_root, &Summary), &(self.observe)(), &[]);
+        authorize(&backup, &mut assessment)?;
         let restored = missing(&backup, &assessment.snapshot).count();
 
         Journal { boot_id: backup.boot_id.clone(), backup: backup.id.clone(), intent: Intent::Restore }
             .begin(self.state)?;
-        let result = self.put_back(&backup, assessment.snapshot);
-        Journal::end(self.state)?;
-        result?;
+        self.put_back(&backup, assessment.snapshot)?;
         if let Some(what) = missing(&backup, &Snapshot::read(self.host_root, &Summary)).next() {
             return Err(Error::Unconfirmed(what));
         }
+        Journal::end(self.state)?;
         tracing::info!(backup = backup.id, restored, "restored");
         Ok(Restoration { backup: backup.id, plan: backup.plan, restored })
     }
@@ -60,7 +61,7 @@ impl Cleaner<'_> {
         for saved in &backup.legacy_chains {
             let mut script = Script::new(&saved.table);
             let Some(table) = snapshot.table(&saved.table) else { continue };
-            let chains = || saved.rules.iter().filter(|(name, _)| !table.chains.contains_key(*name));
+            let chains = || saved.rules.iter().filter(|(name, _)| table.lacks_rules(name));
             chains().for_each(|(name, _)| script.reset_chain(name));
             chains().for_each(|(name, rules)| rules.iter().for_each(|rule| script.append(name, rule)));
             for chain in backup.built_in_chains.iter().filter(|chain| chain.table == saved.table) {
@@ -138,10 +139,8 @@ fn places(chain: &BuiltInChain, snapshot: &Snapshot) -> Vec<(u64, usize)> {
 
 /// What the backup has and the kernel lacks.
 fn missing<'a>(backup: &'a Backup, snapshot: &'a Snapshot) -> impl Iterator<Item = String> {
-    let listeners: std::collections::HashSet<_> =
-        snapshot.ipvs.items().iter().map(|server| server.listener).collect();
-    let addresses: std::collections::HashSet<_> =
-        snapshot.link(IPVS_LINK).iter().flat_map(|link| &link.addresses).collect();
+    let listeners: HashSet<_> = snapshot.ipvs.items().iter().map(|server| server.listener).collect();
+    let addresses: HashSet<_> = snapshot.link(IPVS_LINK).iter().flat_map(|link| &link.addresses).collect();
     let exists = move |object: &Object| match object {
         Object::Jump { table, chain, handle, .. } => {
             let mut chains =
@@ -161,7 +160,7 @@ fn missing<'a>(backup: &'a Backup, snapshot: &'a Snapshot) -> impl Iterator<Item
     backup.plan.objects().filter(move |object| !exists(object)).map(Object::to_string)
 }
 
-fn authorize(backup: &Backup, assessment: &Assessment) -> Result<(), Error> {
+fn authorize(backup: &Backup, assessment: &mut Assessment) -> Result<(), Error> {
     if !assessment.problems.is_empty() {
         return Err(Error::Unchecked(assessment.problems.join("; ")));
     }
@@ -180,6 +179,11 @@ fn authorize(backup: &Backup, assessment: &Assessment) -> Result<(), Error> {
     if let Some(reason) = backup.plan.remove.iter().find_map(|removal| would_win(removal, backup, assessment))
     {
         return refused(format!("the old rules would win over the live ones: {reason}"));
+    }
+    if let Some(frontend) = disputed_frontend(backup, assessment)? {
+        return refused(format!(
+            "the old rules lead {frontend} elsewhere than the live ones, and nothing shows which backend runs first"
+        ));
     }
     let has_chain = |saved: &&BuiltInChain| {
         assessment.snapshot.table(&saved.table).is_some_and(|table| table.chains.contains_key(&saved.name))
@@ -215,4 +219,21 @@ fn would_win(removal: &Removal, backup: &Backup, assessment: &Assessment) -> Opt
     let contested =
         assessment.frontends(live).iter().any(|frontend| backup.plan.frontends.contains(frontend));
     contested.then(|| format!("{table} {reason}"))
+}
+
+/// iptables mode never hooks its tables again, so between its two backends either may run first.
+fn disputed_frontend(backup: &Backup, assessment: &mut Assessment) -> Result<Option<Frontend>, Error> {
+    let families: BTreeSet<_> = backup.rival_backends.iter().map(|(frontend, _)| frontend.family()).collect();
+    let planes: Vec<_> =
+        families.into_iter().filter_map(|family| assessment.live.as_ref()?.plane(family)).collect();
+    for plane in planes {
+        let live = routes::read(assessment, plane, &|_| true)?.map.routes;
+        let differs = |(frontend, old): &&(Frontend, _)| {
+            live.get(frontend).is_some_and(|route| route.backends() != *old)
+        };
+        if let Some((frontend, _)) = backup.rival_backends.iter().find(differs) {
+            return Ok(Some(*frontend));
+        }
+    }
+    Ok(None)
 }

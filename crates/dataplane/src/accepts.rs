@@ -10,7 +10,8 @@ use proxyshift_kernel::{
 use proxyshift_model::{Family, Protocol};
 
 use crate::{
-    catalogue,
+    Neighbour, catalogue,
+    ownership::is_link_local,
     walk::{Packet, walk},
 };
 
@@ -46,9 +47,10 @@ pub fn reliances(snapshot: &Snapshot, table: &Table, pod_networks: &[IpNet]) -> 
             "FORWARD" => forwarded(family, accepting(), pod_networks),
             _ => health_checks(snapshot, family, accepting()),
         };
-        for packet in packets {
+        let arrivals = uplinks(snapshot, pod_networks);
+        for packet in packets.iter().flat_map(|packet| arriving(packet, &arrivals)) {
             let fate = walk(snapshot, table, built_in, &packet, &is_own);
-            if !fate.dropped {
+            if !fate.dropped || !walk(snapshot, table, built_in, &packet, &|_, _| false).may_be_accepted() {
                 continue;
             }
             let accepts =
@@ -86,7 +88,7 @@ fn forwarded<'a>(
         .iter()
         .find(|network| Family::of(network.addr()) == family)
         .and_then(|network| network.hosts().nth(2));
-    let outside = pod.map(|_| outside_address(family));
+    let outside = Some(outside_address(family));
     let packet = |state: CtStates, mark, source, destination| Packet {
         source,
         destination,
@@ -95,11 +97,39 @@ fn forwarded<'a>(
         to_local: Some(false),
         ..Packet::new(family, state.with(CtStates::DNAT))
     };
-    vec![
+    let exchange = [
         packet(CtStates::NEW, mark, outside, pod),
         packet(CtStates::ESTABLISHED, Some(0), outside, pod),
         packet(CtStates::ESTABLISHED, Some(0), pod, outside),
-    ]
+    ];
+    [Protocol::Tcp, Protocol::Udp]
+        .into_iter()
+        .flat_map(|protocol| exchange.clone().map(|packet| Packet { protocol: Some(protocol), ..packet }))
+        .collect()
+}
+
+/// The links by which the outside reaches this node.
+fn uplinks<'a>(snapshot: &'a Snapshot, pod_networks: &[IpNet]) -> Vec<&'a str> {
+    let is_outer = |address: &IpNet| {
+        !address.addr().is_loopback()
+            && !is_link_local(address)
+            && !pod_networks.iter().any(|pods| pods.contains(&address.addr()))
+    };
+    let links = snapshot
+        .links
+        .items()
+        .iter()
+        .filter(|link| link.up && link.name != "lo" && Neighbour::of_link(&link.name).is_none());
+    links.filter(|link| link.addresses.iter().any(is_outer)).map(|link| link.name.as_str()).take(8).collect()
+}
+
+/// The packet on each uplink: coming in from the outside, or going out to it.
+fn arriving(packet: &Packet, uplinks: &[&str]) -> Vec<Packet> {
+    let on = |link: &&str| match packet.destination == Some(outside_address(packet.family)) {
+        true => Packet { out_interface: Some(link.to_string()), ..packet.clone() },
+        false => Packet { in_interface: Some(link.to_string()), ..packet.clone() },
+    };
+    if uplinks.is_empty() { vec![packet.clone()] } else { uplinks.iter().map(on).collect() }
 }
 
 /// From the ranges set aside for documentation, so that no rule about a real network matches it.

@@ -1,5 +1,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     path::Path,
 };
 
@@ -13,6 +14,7 @@ use proxyshift_model::{Frontend, Mode, Observation, ResidueCount, SyncState};
 
 use crate::{
     Live, Object, Owned, Plane, Standing, Summary,
+    catalogue::IPVS_LINK,
     ownership::{self, Context},
     routes,
 };
@@ -62,6 +64,11 @@ impl Assessment {
         let live = proxy.map(|proxy| Live::new(proxy, &programmed, has_frontends));
 
         let mut problems = snapshot.problems();
+        if let Some(Live { mode, backend: None, synced, .. }) = &live
+            && !synced.is_empty()
+        {
+            problems.push(format!("both iptables backends have rules of {mode} mode, and nothing shows which one kube-proxy writes"));
+        }
         match (observation, proxy.map(|proxy| &proxy.sync)) {
             (Observation::Unknown(reason), _) | (_, Some(SyncState::Unknown { reason })) => {
                 problems.push(reason.clone())
@@ -170,6 +177,16 @@ impl Assessment {
         });
         let own: BTreeSet<_> = listeners.collect();
         self.snapshot.ipvs.items().iter().map(move |server| (server, own.contains(&server.listener)))
+    }
+
+    /// The addresses that a NodePort could be reached at: the node's own, not those of Services.
+    pub fn node_addresses(&self) -> BTreeSet<IpAddr> {
+        let links = self.snapshot.links.items().iter().filter(|link| link.name != IPVS_LINK);
+        links
+            .flat_map(|link| &link.addresses)
+            .filter(|address| !ownership::is_link_local(address))
+            .map(IpNet::addr)
+            .collect()
     }
 
     /// What a plane listens to. Needs no per-Service chain.

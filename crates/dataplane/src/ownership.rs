@@ -52,7 +52,7 @@ pub(crate) fn owned(snapshot: &Snapshot, context: &Context<'_>) -> Vec<(Mode, Ob
     found
 }
 
-fn is_link_local(address: &IpNet) -> bool {
+pub(crate) fn is_link_local(address: &IpNet) -> bool {
     matches!(address, IpNet::V6(address) if address.addr().is_unicast_link_local())
 }
 

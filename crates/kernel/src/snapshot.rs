@@ -185,7 +185,11 @@ impl Snapshot {
 
     /// Why some objects may be missing from this snapshot.
     pub fn problems(&self) -> Vec<String> {
-        self.sources().iter().filter_map(|(_, source)| source.problem().map(str::to_owned)).collect()
+        let unreadable =
+            self.sources().into_iter().filter_map(|(_, source)| source.problem().map(str::to_owned));
+        unreadable
+            .chain(self.unsettled.then(|| "nf_tables changes too fast to be read whole".to_owned()))
+            .collect()
     }
 }
 

@@ -127,7 +127,13 @@ impl StateDir {
         if metadata.mode() & 0o1000 != 0 {
             return Err(Error::Untrusted { path: self.root.clone(), problem: "is shared between users" });
         }
-        if metadata.mode() & 0o077 != 0 {
+        // A mistyped path may be a directory that others need to read.
+        let is_private = |entry: io::Result<fs::DirEntry>| {
+            entry.and_then(|entry| entry.metadata()).is_ok_and(|file| file.mode() & 0o077 == 0)
+        };
+        if metadata.mode() & 0o077 != 0
+            && fs::read_dir(&self.root).map_err(Error::io("list", &self.root))?.all(is_private)
+        {
             fs::set_permissions(&self.root, Permissions::from_mode(0o700))
                 .map_err(Error::io("restrict", &self.root))?;
         }
@@ -170,6 +176,20 @@ mod tests {
         state.remove("notes/a").unwrap();
         state.remove("notes/a").unwrap();
         assert!(state.list("notes").unwrap().is_empty());
+    }
+
+    #[test]
+    fn only_a_directory_without_public_files_is_made_private() {
+        for (public_file, expected) in [(false, 0o700), (true, 0o755)] {
+            let scratch = tempfile::tempdir().unwrap();
+            fs::set_permissions(&scratch, Permissions::from_mode(0o755)).unwrap();
+            if public_file {
+                fs::write(scratch.path().join("theirs"), "").unwrap();
+                fs::set_permissions(scratch.path().join("theirs"), Permissions::from_mode(0o644)).unwrap();
+            }
+            StateDir::new(scratch.path()).lock().unwrap();
+            assert_eq!(fs::metadata(&scratch).unwrap().mode() & 0o777, expected);
+        }
     }
 
     #[test]

@@ -145,7 +145,13 @@ fn a_set_that_a_neighbour_uses_stays() {
 #[ignore = "needs root"]
 fn accept_chains_stay_hooked_only_while_a_drop_depends_on_them() {
     let forward = ["jump KUBE-FORWARD", "chain KUBE-FORWARD", "nfacct ct_state_invalid_dropped_pkts"];
-    let cases: [(&str, &[&str]); 6] = [
+    let cases: [(&str, &[&str]); 9] = [
+        ("iptables -A FORWARD -p tcp -j REJECT", &forward),
+        (
+            "ip link add eth0 up type veth; ip addr add 192.168.50.10/24 dev eth0; iptables -A FORWARD -i eth0 -j DROP",
+            &forward,
+        ),
+        ("iptables -A FORWARD -s 192.0.2.99 -j DROP", &[]),
         ("iptables -P FORWARD DROP", &forward),
         ("iptables -N site; iptables -A site -j REJECT; iptables -A FORWARD -j site", &forward),
         ("iptables -P FORWARD DROP; iptables -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT", &[]),
@@ -249,4 +255,37 @@ fn a_virtual_server_goes_only_on_evidence_and_all_comes_back() {
     assert!(!rules(&node).lines().iter().any(|line| is_kube_proxys(line)));
     node.proxyshift("restore").success();
     rules(&node).assert_same(&before);
+}
+
+/// A cleanup that dies after nf_tables and before iptables-legacy.
+fn interrupt(node: &Host) {
+    node.backend(Backend::Legacy).load(Capture::Iptables);
+    node.load(Capture::Iptables);
+    node.write("fatal/iptables-legacy-restore", "#!/bin/sh\n[ \"$1\" = --version ] || kill -9 $PPID\n");
+    node.try_sh("chmod +x fatal/*; PATH=$PWD/fatal:$PATH exec proxyshift --state-dir \"$STATE_DIR\" cleanup --mode iptables --apply").exits(137);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_interrupted_cleanup_is_shown_and_continued_under_its_backup_only_when_asked_again() {
+    let node = Sandbox::new();
+    interrupt(&node);
+    let half = rules(&node);
+    node.proxyshift("inspect").success().says("a cleanup was interrupted");
+    node.proxyshift("cleanup --mode nftables --apply")
+        .success()
+        .says("Nothing to remove")
+        .says("interrupted");
+    // With no kube-proxy running, the word of whoever began it does not pass to the daemon.
+    let agent = node.spawn_proxyshift("agent --standalone --listen 127.0.0.1:19249");
+    eventually("the agent's try", || agent.stderr().contains("cannot yet finish"));
+    agent.stop();
+    rules(&node).assert_same(&half);
+
+    node.write("state/backups/notes.txt", "");
+    let report = node.proxyshift("cleanup --mode iptables --apply -o json").success().json();
+    assert!(report["backup"].as_str().unwrap().starts_with("00001-"));
+    assert_eq!(report["remove"].as_array().unwrap().len(), 2 * (76 + 24 + 2 * 12) + 2);
+    assert_eq!(node.proxyshift("inspect -o json").json()["interrupted"], Value::Null);
+    node.proxyshift("restore").success().says("Restored 250 objects");
 }

@@ -1,6 +1,6 @@
 //! `restore` on captured rules.
 
-use proxyshift_lab::{Backend, Capture, Sandbox};
+use proxyshift_lab::{Backend, Capture, Lab, Pod, Proxy, Sandbox, Service, eventually, tcp};
 
 use crate::scenes::{NEIGHBOURS, rules};
 
@@ -38,10 +38,14 @@ fn jumps_return_among_rules_that_have_changed() {
         node.load(Capture::Iptables);
         node.sh("iptables -t nat -I PREROUTING -i first; iptables -t nat -A PREROUTING -i gone; iptables -t nat -A PREROUTING -i after");
         node.proxyshift("cleanup --mode iptables --apply").success();
-        node.sh("iptables -t nat -I PREROUTING -i top; iptables -t nat -D PREROUTING -i gone; iptables -t nat -A PREROUTING -i last");
+        node.sh("iptables -t nat -I PREROUTING -i top; iptables -t nat -D PREROUTING -i gone; iptables -t nat -A PREROUTING -i last; iptables -t nat -N KUBE-MARK-MASQ");
         node.proxyshift("restore").success();
         let order = node.sh("iptables -t nat -S PREROUTING | grep ^-A | awk '{print $NF}' | xargs");
         assert_eq!(order, "top first KUBE-SERVICES after last\n");
+        assert!(
+            node.dump().contains("nat -A KUBE-MARK-MASQ -j MARK"),
+            "an empty chain of that name is filled again"
+        );
     }
 }
 
@@ -68,4 +72,23 @@ fn a_backup_is_chosen_by_id_and_refused_when_damaged_or_from_another_boot() {
 
     node.proxyshift(&format!("restore {first}")).success();
     assert!(node.dump().contains("nft ip kube-proxy") && !node.dump().contains("KUBE-SERVICES"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_other_backend_does_not_return_once_it_would_lead_elsewhere() {
+    let lab = Lab::new();
+    lab.api.create([Service::new("web", "10.96.0.12", &[Pod::A]).node_port(30080)]);
+    lab.start_proxy(Proxy::mode("iptables").backend(Backend::Legacy));
+    lab.start_proxy(Proxy::mode("iptables").config("nodePortAddresses: [primary]"));
+    lab.proxyshift("cleanup --mode iptables --apply").exits(1).says("in use");
+    lab.proxyshift("cleanup --apply")
+        .success()
+        .says("only the old rules answer NodePorts on 10.244.0.1, 127.0.0.1, 192.168.60.10");
+    lab.proxyshift("restore").success();
+    lab.proxyshift("cleanup --apply").success();
+
+    lab.api.set_endpoints("web", &[Pod::B]);
+    eventually("the new backend", || lab.client.ask(tcp("10.96.0.12:80")).backend() == Some("b"));
+    lab.proxyshift("restore").exits(1).says("10.96.0.12:80/tcp elsewhere");
 }

@@ -48,6 +48,13 @@ pub fn decode(assessment: &Assessment, plane: Plane, wanted: &dyn Fn(&Frontend) 
     }
 }
 
+/// The map without its routes. Needs no per-Service chain.
+pub fn settings(assessment: &Assessment, plane: Plane) -> ServiceMap {
+    // ipvs mode's NodePort addresses are those of its virtual servers.
+    let wanted = |frontend: &Frontend| plane.mode == Mode::Ipvs && frontend.ip().is_none();
+    ServiceMap { routes: Default::default(), ..decode(assessment, plane, &wanted).map }
+}
+
 pub(crate) fn frontends(assessment: &Assessment, plane: Plane) -> BTreeSet<Frontend> {
     match plane.mode {
         Mode::Ipvs => ipvs::servers(assessment, plane.family).map(|(frontend, ..)| frontend).collect(),

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A dump that others' commits keep interrupting is taken as it is after so many tries.
-const DUMP_ATTEMPTS: usize = 4;
+const DUMP_ATTEMPTS: usize = 12;
 
 /// One socket to nf_tables. Closing it waits for the kernel to free what a batch deleted.
 pub struct Connection {
@@ -98,10 +98,7 @@ impl Connection {
             },
         );
         match elements {
-            Err(error) if error.is_not_found() => {
-                self.unsettled = true;
-                Ok(Vec::new())
-            }
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
             other => other,
         }
     }

@@ -180,7 +180,9 @@ impl Archive {
                             .begin(command::NEW_ELEMENTS, NLM_F_CREATE, &id)
                             .copy(saved, |kind| kind != wire::TABLE);
                     }
-                    Record::Rule if !has_chain(rule::CHAIN) => add_rule(batch, &id, saved, Place::Last, now)?,
+                    Record::Rule if present.is_none_or(|table| table.lacks_rules(&name(rule::CHAIN))) => {
+                        add_rule(batch, &id, saved, Place::Last, now)?
+                    }
                     Record::PlacedRule => {
                         if let Some(place) =
                             now.place(&id, &name(rule::CHAIN), saved.be64(rule::HANDLE).unwrap_or(0))

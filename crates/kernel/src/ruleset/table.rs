@@ -142,6 +142,11 @@ impl Table {
         self.chains.get(chain).map_or(&[], Chain::rules)
     }
 
+    /// Whether a chain is absent, or known to be empty.
+    pub fn lacks_rules(&self, chain: &str) -> bool {
+        self.chains.get(chain).is_none_or(|chain| chain.rules.as_ref().is_some_and(Vec::is_empty))
+    }
+
     /// The base chains that packets enter.
     pub fn hooked(&self) -> impl Iterator<Item = (&str, Base)> {
         self.chains.iter().filter(|_| !self.dormant).filter_map(|(name, chain)| Some((&**name, chain.base?)))
