@@ -1,0 +1,9 @@
+//! A lab's control plane, and the objects in it.
+
+mod client;
+mod server;
+mod service;
+
+pub use client::Response;
+pub use server::Api;
+pub use service::{Port, Service};

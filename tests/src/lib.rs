@@ -1,0 +1,37 @@
+//! Real kernels, kube-proxy and an API server for the end-to-end tests and the demo.
+//!
+//! A [`Sandbox`] is one empty node. A [`Lab`] adds pods, an outside host and a control plane. Both
+//! dereference to their node's [`Host`], and vanish when dropped or when their process dies.
+//!
+//! Everything here panics on failure, with the command and its output, so that a test reads as a story.
+
+mod bench;
+mod cluster;
+mod dump;
+mod host;
+mod lab;
+mod net;
+mod output;
+mod process;
+pub mod provision;
+mod proxy;
+mod role;
+mod sandbox;
+mod topology;
+mod wait;
+mod world;
+
+pub use bench::Bench;
+pub use cluster::{Api, Port, Response, Service};
+pub use dump::Dump;
+pub use host::{Backend, Host};
+pub use lab::Lab;
+pub use net::{Question, Reply, RunningTraffic, Traffic, TrafficReport, tcp, udp};
+pub use nix::sys::signal::Signal;
+pub use output::Output;
+pub use process::Process;
+pub use proxy::Proxy;
+pub use role::Role;
+pub use sandbox::{Capture, Kernel, Sandbox, fixture};
+pub use topology::{NODE_IP, NODE_NAME, Pod};
+pub use wait::{eventually, eventually_within};

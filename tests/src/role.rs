@@ -1,0 +1,55 @@
+use std::{net::IpAddr, path::PathBuf};
+
+use anyhow::Result;
+
+use crate::{net, proxy, world};
+
+/// The hidden subcommands of the lab's binary: the programs that a lab runs inside itself.
+#[derive(clap::Subcommand)]
+pub enum Role {
+    #[command(hide = true)]
+    Supervise { dir: PathBuf },
+    #[command(hide = true)]
+    Init { dir: PathBuf },
+    #[command(hide = true)]
+    Serve { dir: PathBuf },
+    #[command(hide = true)]
+    ServeGuest,
+    #[command(hide = true)]
+    Echo { name: String, addresses: Vec<IpAddr> },
+    #[command(hide = true)]
+    Traffic { json: String },
+    #[command(hide = true)]
+    RestartProxy {
+        dir: PathBuf,
+        program: PathBuf,
+        config: PathBuf,
+        #[arg(env = "PROXYSHIFT_MODE")]
+        mode: String,
+    },
+    #[command(hide = true)]
+    StopProxy { dir: PathBuf },
+    #[command(hide = true)]
+    Measure {
+        #[arg(required = true)]
+        command: Vec<String>,
+    },
+}
+
+impl Role {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Role::Supervise { dir } => world::supervise(&dir),
+            Role::Init { dir } => world::init(&dir),
+            Role::Serve { dir } => world::serve(&dir),
+            Role::ServeGuest => world::serve_guest(),
+            Role::Echo { name, addresses } => net::echo(&name, &addresses),
+            Role::Traffic { json } => net::generate(&serde_json::from_str(&json)?),
+            Role::RestartProxy { dir, program, config, mode } => {
+                proxy::restart(&dir, &program, &config, &mode)
+            }
+            Role::Measure { command } => crate::bench::measure(&command),
+            Role::StopProxy { dir } => proxy::stop(&dir),
+        }
+    }
+}
