@@ -14,12 +14,11 @@ use super::View;
 use crate::host::Host;
 
 /// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
-/// core and looks at kube-proxy 0.4%; while they do not, 0.025% and 0.05%.
+/// core and looks at kube-proxy 0.4%; while they do not, 0.025% each.
 const SCAN_REST: u32 = 70;
-const QUIET_SCAN_REST: u32 = 4000;
+const QUIET_REST: u32 = 4000;
 const BUSY_LOOK_REST: u32 = 250;
-const QUIET_LOOK_REST: u32 = 2000;
-const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(30));
+const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
 /// kube-proxy sets its sync gauge a moment after its rules appear.
 const SETTLING: Duration = Duration::from_secs(5);
 /// The fingerprint sees no change to x_tables, IPVS or ipsets, so a quiet node is scanned too.
@@ -121,7 +120,7 @@ impl Scan {
         let changed = self.fingerprint != fingerprint || self.standing != *standing;
         match changed {
             true => age >= self.effort.cost * SCAN_REST,
-            false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_SCAN_REST),
+            false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_REST),
         }
     }
 }
@@ -136,7 +135,7 @@ impl Effort {
     }
 
     fn look_is_due(&self, busy: bool, now: Instant) -> bool {
-        let quiet = (self.cost * QUIET_LOOK_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
+        let quiet = (self.cost * QUIET_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
         let rest = if busy { quiet.min(self.cost * BUSY_LOOK_REST) } else { quiet };
         now.saturating_duration_since(self.ended) >= rest
     }

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::{View, monitor::Monitor, queue::Queue};
 use crate::host::Host;
 
-const TICK: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_secs(2);
 
 pub enum Message {
     /// The request annotation has a new value. `shown` is the status that the Node carried with it.

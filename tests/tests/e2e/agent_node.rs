@@ -35,7 +35,7 @@ fn the_node_is_written_only_when_it_is_wrong() {
     assert!(writes >= 2.0);
     let _agent = start(&pod, "");
     lab.api.annotate("example.com/other", "1");
-    sleep(Duration::from_secs(7));
+    sleep(Duration::from_secs(12));
     assert_eq!(status_writes(&lab), writes);
 
     lab.api.patch(&path, json!({"metadata": {"labels": {"proxyshift.dev/mode": "ipvs"}}}));
