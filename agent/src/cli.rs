@@ -5,7 +5,7 @@ use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
 
 use crate::{
-    commands::{cleanup, inspect, restore},
+    commands::{check, cleanup, explain, inspect, restore},
     daemon,
     exit::Exit,
     host::Host,
@@ -15,6 +15,7 @@ use crate::{
 const EXAMPLES: &str = "\
 Examples:
   proxyshift inspect              what is on this node, and whose it is
+  proxyshift check                whether it can move to nftables mode
   proxyshift cleanup              what an earlier mode left behind
   proxyshift cleanup --apply      remove it
   proxyshift restore              put it back
@@ -70,6 +71,12 @@ enum Command {
     /// Show kube-proxy's modes, every owner's objects, and residue. Changes nothing
     #[command(after_help = inspect::EXAMPLES)]
     Inspect(inspect::Args),
+    /// Say whether this node can move, what would break, and the fix. Changes nothing
+    #[command(after_help = check::EXAMPLES)]
+    Check(check::Args),
+    /// Say why a finding exists
+    #[command(after_help = "Example:\n  proxyshift explain forward-policy")]
+    Explain(explain::Args),
     /// Preview, or remove, what an earlier mode left behind
     #[command(after_help = cleanup::EXAMPLES)]
     Cleanup(cleanup::Args),
@@ -89,6 +96,8 @@ impl Cli {
         let (host, format) = (Host { state: StateDir::new(self.state_dir), finder }, self.output);
         let result = match self.command {
             Command::Inspect(args) => inspect::run(&host, &args, format),
+            Command::Check(args) => check::run(&host, &args, format),
+            Command::Explain(args) => explain::run(&args, format),
             Command::Cleanup(args) => cleanup::run(&host, args, format),
             Command::Restore(args) => restore::run(&host, &args, format),
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),

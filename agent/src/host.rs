@@ -1,10 +1,13 @@
 //! The node that this process runs on.
 
+use std::collections::BTreeSet;
+
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::Assessment;
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Finder;
-use proxyshift_model::{Observation, ResidueCount};
+use proxyshift_model::{Mode, Observation, Preflight, ResidueCount};
+use proxyshift_preflight::{Facts, judge};
 use proxyshift_state::StateDir;
 
 #[derive(Clone)]
@@ -30,6 +33,15 @@ impl Host {
         Survey {
             residue: assessment.why_residue_is_unknown().map_or_else(|| Ok(assessment.residue_counts()), Err),
         }
+    }
+
+    pub fn check(&self, target: Mode, waived: BTreeSet<String>) -> Preflight {
+        judge(&self.facts(target, self.finder.observe()), waived)
+    }
+
+    pub fn facts(&self, target: Mode, observation: Observation) -> Facts {
+        let assessment = Assessment::read(&self.finder.host_root, &observation, &[]);
+        Facts::gather(&self.finder.host_root, target, observation, assessment)
     }
 
     pub fn with_cleaner<T>(&self, work: impl FnOnce(&Cleaner<'_>) -> T) -> T {

@@ -1,6 +1,8 @@
 //! One module for each command: its arguments, and how its result reads.
 
+pub mod check;
 pub mod cleanup;
+pub mod explain;
 pub mod inspect;
 pub mod restore;
 

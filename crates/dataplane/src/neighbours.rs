@@ -62,7 +62,7 @@ const KNOWN: [Names; 22] = [
     names(Neighbour::UFW, ["ufw-* ufw6-*", "", "", ""]),
     names(Neighbour("Tailscale"), ["ts-input ts-forward ts-postrouting", "", "", "tailscale0"]),
     names(Neighbour("Talos"), ["", "talos", "", "kubespan"]),
-    names(Neighbour("proxyshift"), ["", "proxyshift proxyshift-*", "", ""]),
+    names(Neighbour::PROXYSHIFT, ["", "proxyshift proxyshift-*", "", ""]),
 ];
 
 impl Neighbour {
@@ -73,6 +73,7 @@ impl Neighbour {
     pub const AWS_VPC_CNI: Neighbour = Neighbour("AWS VPC CNI");
     pub const NODE_LOCAL_DNS: Neighbour = Neighbour("NodeLocal DNSCache");
     pub const FIREWALLD: Neighbour = Neighbour("firewalld");
+    pub const PROXYSHIFT: Neighbour = Neighbour("proxyshift");
     pub const UFW: Neighbour = Neighbour("ufw");
 
     /// In a table that iptables shares out, a chain's own name tells; elsewhere its table's does.

@@ -6,6 +6,7 @@ use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
 use proxyshift_kernel::{
     Snapshot,
+    nftables::Key,
     ruleset::{Action, CtStates, Effect, Element, Field, Interface, Lookup, Rule, Table, Test, Value},
 };
 use proxyshift_model::{Family, Protocol};
@@ -210,7 +211,9 @@ impl<'a> Walker<'a, '_> {
                     .iter()
                     .map(|(first, last)| self.key_within(lookup, first, last).map(|within| !within)))?
             }
-            Test::IpSet { .. } | Test::Chance | Test::Recent { .. } | Test::Unknown(_) => return None,
+            Test::IpSet { .. } | Test::HasSocket | Test::Chance | Test::Recent { .. } | Test::Unknown(_) => {
+                return None;
+            }
         })
     }
 
@@ -234,7 +237,8 @@ impl<'a> Walker<'a, '_> {
     fn key_within(&self, lookup: &Lookup, first: &[u8], last: &[u8]) -> Option<bool> {
         let (mut offset, mut verdicts) = (0, Vec::new());
         for field in &lookup.key {
-            let (width, value) = self.field(*field)?;
+            (*field != Field::Unknown).then_some(())?;
+            let (width, value) = (field.width(self.packet.family), self.field(*field));
             let (first, last) = (first.get(offset..offset + width)?, last.get(offset..offset + width)?);
             verdicts.push(value.map(|value| first <= &value[..] && &value[..] <= last));
             offset += width.next_multiple_of(4);
@@ -242,31 +246,21 @@ impl<'a> Walker<'a, '_> {
         all(verdicts.into_iter())
     }
 
-    /// A field's width in a key, and its bytes if they are known.
-    fn field(&self, field: Field) -> Option<(usize, Option<Vec<u8>>)> {
+    /// A field's bytes in a key, if they are known.
+    fn field(&self, field: Field) -> Option<Vec<u8>> {
         let packet = &self.packet;
-        let address = |address: Option<IpAddr>| {
-            let bytes = address.map(|address| match address {
-                IpAddr::V4(address) => address.octets().to_vec(),
-                IpAddr::V6(address) => address.octets().to_vec(),
-            });
-            (if packet.family == Family::V4 { 4 } else { 16 }, bytes)
-        };
-        let name = |name: &Option<String>| {
-            (16, name.as_ref().map(|name| name.bytes().chain([0; 16]).take(16).collect()))
-        };
-        Some(match field {
-            Field::Source => address(packet.source),
-            Field::Destination => address(packet.destination),
-            Field::Protocol => (1, packet.protocol.map(|protocol| vec![protocol.number()])),
-            Field::SourcePort => (2, None),
-            Field::DestinationPort => (2, packet.port.map(|port| port.to_be_bytes().to_vec())),
+        let name = |name: &Option<String>| Some(name.as_ref()?.bytes().chain([0; 16]).take(16).collect());
+        match field {
+            Field::Source => Some(Key::default().address(packet.source?).bytes()),
+            Field::Destination => Some(Key::default().address(packet.destination?).bytes()),
+            Field::Protocol => Some(vec![packet.protocol?.number()]),
+            Field::DestinationPort => Some(packet.port?.to_be_bytes().to_vec()),
             Field::InInterface => name(&packet.in_interface),
             Field::OutInterface => name(&packet.out_interface),
-            Field::Mark => (4, packet.mark.map(|mark| mark.to_ne_bytes().to_vec())),
-            Field::CtState => (4, Some(u32::from(packet.state.0 & 0xf).to_ne_bytes().to_vec())),
-            Field::Number(_) | Field::Unknown => return None,
-        })
+            Field::Mark => Some(packet.mark?.to_ne_bytes().to_vec()),
+            Field::CtState => Some(u32::from(packet.state.0 & 0xf).to_ne_bytes().to_vec()),
+            Field::SourcePort | Field::Number { .. } | Field::SourceHash { .. } | Field::Unknown => None,
+        }
     }
 }
 

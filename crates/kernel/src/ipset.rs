@@ -96,6 +96,14 @@ pub fn destroy(name: &str) -> Result<(), Error> {
     Socket::netfilter()?.execute_all(&format!("destroy ipset {name}"), &request, &[Errno::ENOENT])
 }
 
+/// Fails if the kernel has no such type of set.
+pub(crate) fn find_type(kind: &str) -> Result<(), Error> {
+    const TYPE: u8 = 13;
+    let mut request = Messages::default();
+    begin(&mut request, TYPE, 0).name(TYPE_NAME, kind).put(5, &[libc::AF_INET as u8]);
+    Socket::netfilter()?.get(&format!("find the ipset type {kind}"), &request).map(drop)
+}
+
 impl Archive {
     pub fn add_ipset(&mut self, name: &str) -> Result<(), Error> {
         list(&mut Socket::netfilter()?, name, |payload| self.push(Record::IpSet, payload))

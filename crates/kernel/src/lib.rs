@@ -3,6 +3,7 @@
 //! Reading changes nothing: no table is created and no counter is reset.
 
 pub mod conntrack;
+pub mod features;
 pub mod ipset;
 pub mod ipvs;
 pub mod links;

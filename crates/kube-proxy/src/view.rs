@@ -58,6 +58,11 @@ impl ProcessView {
         Ok(ProcessView { root, directory, environment })
     }
 
+    /// The files below `root`, as a process with that root and no environment would see them.
+    pub fn of_root(root: &Path) -> io::Result<ProcessView> {
+        Ok(ProcessView { root: File::open(root)?, directory: "/".into(), environment: Vec::new() })
+    }
+
     /// A path to its root, fit for `chroot`, that holds while this value lives.
     pub fn root(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.root.as_raw_fd()).into()

@@ -1,6 +1,7 @@
 //! Plain data that every other crate shares. Nothing here touches a node or a cluster.
 
 mod config;
+mod finding;
 mod mode;
 mod net;
 mod proxy;
@@ -12,6 +13,7 @@ mod status;
 mod text;
 
 pub use config::{ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig};
+pub use finding::{Finding, Preflight, Severity, Verdict};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, StoredConfig, SyncState};

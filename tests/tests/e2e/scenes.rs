@@ -1,6 +1,7 @@
 //! States of a node that several topics start from.
 
 use proxyshift_lab::{Dump, Host};
+use serde_json::Value;
 
 /// Other programs' objects, many of them named or placed to look like kube-proxy's.
 pub const NEIGHBOURS: &str = r#"
@@ -49,4 +50,19 @@ pub fn is_kube_proxys(line: &str) -> bool {
     ];
     let own = ["KUBE-", "nft ip kube-proxy", "nft ip6 kube-proxy", "_pkts", "kube-ipvs0"];
     own.iter().any(|text| line.contains(text)) && !others.iter().any(|text| line.contains(text))
+}
+
+/// One finding of `proxyshift check ARGS`.
+pub fn finding(host: &Host, args: &str, id: &str) -> Value {
+    let report = host.proxyshift(&format!("check -o json {args}")).json();
+    let found = report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id);
+    found.unwrap_or_else(|| panic!("no finding {id} in {report:#}")).clone()
+}
+
+/// The same, asserting its status.
+#[track_caller]
+pub fn expect_finding(host: &Host, args: &str, id: &str, status: &str) -> Value {
+    let found = finding(host, args, id);
+    assert_eq!(found["status"], status, "{found:#}");
+    found
 }

@@ -222,7 +222,7 @@ impl<'a> Tracer<'a> {
                     }
                 }
             }
-            Action::Redirect | Action::Masquerade | Action::Snat | Action::Unknown(_) => return None,
+            Action::Redirect(_) | Action::Masquerade | Action::Snat | Action::Unknown(_) => return None,
         }
         Some(onward)
     }
@@ -310,7 +310,7 @@ impl<'a> Tracer<'a> {
 
 /// The map behind `numgen random mod N`, if it has exactly N choices.
 fn random_choices<'a>(table: &'a Table, lookup: &Lookup) -> Option<&'a Set> {
-    let [Field::Number(count)] = lookup.key[..] else { return None };
+    let [Field::Number { count, .. }] = lookup.key[..] else { return None };
     table.sets.get(&lookup.set).filter(|set| set.elements().len() == count as usize)
 }
 

@@ -103,7 +103,7 @@ impl<'a> Decoder<'a> {
                 self.store(args.be32(1)?, content);
             }
             b"numgen" if args.be32(4).unwrap_or(0) == 0 => {
-                self.store(args.be32(1)?, Content::Field(Field::Number(args.be32(2)?)));
+                self.store(args.be32(1)?, Content::Field(Field::Number { count: args.be32(2)?, first: 0 }));
             }
             b"immediate" => match args.nested(2).bytes(data::VERDICT) {
                 Some(verdict) => self.rule.action = objects::verdict(Attrs(verdict)),
@@ -140,7 +140,7 @@ impl<'a> Decoder<'a> {
             }
             b"nat" => self.rule.action = self.nat(args).unwrap_or_else(|| Action::Unknown("dnat".to_owned())),
             b"masq" => self.rule.action = Action::Masquerade,
-            b"redir" => self.rule.action = Action::Redirect,
+            b"redir" => self.rule.action = Action::Redirect(None),
             b"reject" => self.rule.action = Action::Reject,
             b"queue" | b"tproxy" | b"fwd" | b"synproxy" => {
                 self.rule.action = Action::Unknown(name_from(name))

@@ -2,6 +2,8 @@
 
 mod batch;
 mod connection;
+mod define;
+mod encode;
 mod expressions;
 mod objects;
 mod read;
@@ -10,5 +12,6 @@ mod wire;
 
 pub use batch::{Batch, Sealed};
 pub use connection::Connection;
+pub use define::{Holds, Key, SetSpec, TableWriter};
 pub(crate) use read::{load_reachable, read_all};
 pub use replay::{Place, Replay};

@@ -51,7 +51,11 @@ pub mod rule {
 pub mod set {
     pub const NAME: u16 = 2;
     pub const FLAGS: u16 = 3;
+    pub const KEY_TYPE: u16 = 4;
+    pub const KEY_LENGTH: u16 = 5;
     pub const DATA_TYPE: u16 = 6;
+    pub const DATA_LENGTH: u16 = 7;
+    pub const DESCRIPTION: u16 = 9;
     pub const ID: u16 = 10;
     pub const TIMEOUT: u16 = 11;
     pub const USERDATA: u16 = 13;
@@ -59,7 +63,10 @@ pub mod set {
 
     pub const ANONYMOUS: u32 = 0x1;
     pub const INTERVAL: u32 = 0x4;
+    pub const MAP: u32 = 0x8;
+    pub const TIMEOUTS: u32 = 0x10;
     pub const EVAL: u32 = 0x20;
+    pub const CONCATENATED: u32 = 0x80;
     pub const VERDICT_TYPE: u32 = 0xffff_ff00;
 }
 
@@ -67,6 +74,7 @@ pub mod element {
     pub const KEY: u16 = 1;
     pub const DATA: u16 = 2;
     pub const FLAGS: u16 = 3;
+    pub const TIMEOUT: u16 = 4;
     pub const EXPIRATION: u16 = 5;
     pub const KEY_END: u16 = 10;
 }

@@ -75,6 +75,7 @@ impl Display for Match {
             Test::DestinationIsLocal => ("daddr", "local".to_owned()),
             Test::IpSet { .. } => ("in", "ipset".to_owned()),
             Test::InSet(lookup) => ("in", format!("@{}", lookup.set)),
+            Test::HasSocket => ("has", "socket".to_owned()),
             Test::Chance => ("at", "random".to_owned()),
             Test::Recent { list, .. } => ("recent", list.clone()),
             Test::Unknown(name) => ("match", format!("<{name}>")),
@@ -142,6 +143,7 @@ impl Display for Action {
             Action::Dnat { address, port: Some(port) } => {
                 write!(f, "dnat to {}", std::net::SocketAddr::new(*address, *port))
             }
+            Action::Redirect(_) => f.write_str("redirect"),
             Action::DnatMap(lookup) => write!(f, "dnat to @{}", lookup.set),
             Action::Unknown(name) => write!(f, "<{name}>"),
             plain => f.write_str(&format!("{plain:?}").to_lowercase()),

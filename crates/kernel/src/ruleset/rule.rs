@@ -48,6 +48,8 @@ pub enum Test {
         sources: u8,
     },
     InSet(Lookup),
+    /// A local socket would take the packet. Only written, never read.
+    HasSocket,
     /// True at random.
     Chance,
     /// The source was remembered in this `recent` list in the last so many seconds.
@@ -112,8 +114,16 @@ pub enum Field {
     OutInterface,
     Mark,
     CtState,
-    /// A number below this one, at random or in turn.
-    Number(u32),
+    /// One of `count` numbers from `first` up, at random or in turn.
+    Number {
+        count: u32,
+        first: u32,
+    },
+    /// The same, but always the same one for one source address. Only written, never read.
+    SourceHash {
+        count: u32,
+        first: u32,
+    },
     Unknown,
 }
 
@@ -153,11 +163,25 @@ pub enum Action {
     },
     /// To the address and port that a map gives.
     DnatMap(Lookup),
-    Redirect,
+    /// To this node. The port is only written, never read.
+    Redirect(Option<u16>),
     Masquerade,
     Snat,
     /// Something that may end the packet's way and is not modelled, by name.
     Unknown(String),
+}
+
+impl Field {
+    /// In bytes, before padding.
+    pub fn width(self, family: Family) -> usize {
+        match self {
+            Field::Source | Field::Destination if family == Family::V6 => 16,
+            Field::InInterface | Field::OutInterface => 16,
+            Field::Protocol => 1,
+            Field::SourcePort | Field::DestinationPort => 2,
+            _ => 4,
+        }
+    }
 }
 
 impl Action {
@@ -170,6 +194,20 @@ impl Action {
 }
 
 impl Rule {
+    pub fn doing(action: Action) -> Rule {
+        Rule { action, ..Rule::default() }
+    }
+
+    pub fn when(mut self, test: Test) -> Rule {
+        self.require(false, test);
+        self
+    }
+
+    pub fn unless(mut self, test: Test) -> Rule {
+        self.require(true, test);
+        self
+    }
+
     pub(crate) fn require(&mut self, negated: bool, test: Test) {
         self.matches.push(Match { negated, test });
     }

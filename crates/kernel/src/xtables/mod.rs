@@ -6,4 +6,4 @@ mod programs;
 mod read;
 
 pub use programs::{SavedTable, Script};
-pub(crate) use read::{read_all, read_table};
+pub(crate) use read::{find_extension, read_all, read_table};

@@ -46,11 +46,7 @@ pub(crate) fn read_all(wants_rules: WantsRules<'_>) -> Source<Vec<Table>> {
 
 pub(crate) fn read_table(family: Family, name: &str, wants_rules: WantsRules<'_>) -> Result<Table, Error> {
     let failed = |errno| Error::Kernel { action: format!("read the {family} x_tables table {name}"), errno };
-    let (domain, level) = match family {
-        Family::V4 => (AddressFamily::Inet, libc::IPPROTO_IP),
-        Family::V6 => (AddressFamily::Inet6, libc::IPPROTO_IPV6),
-    };
-    let socket = socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None).map_err(failed)?;
+    let (socket, level) = open(family).map_err(failed)?;
     let named = |size: usize| {
         let mut buffer = vec![0; size];
         buffer.iter_mut().zip(name_bytes(name).iter().take(31)).for_each(|(slot, byte)| *slot = *byte);
@@ -78,6 +74,23 @@ pub(crate) fn read_table(family: Family, name: &str, wants_rules: WantsRules<'_>
         }
     }
     Err(failed(Errno::EAGAIN))
+}
+
+/// Fails with "protocol not supported" if the extension exists in other revisions only.
+pub(crate) fn find_extension(family: Family, name: &str, revision: u8, is_target: bool) -> Result<(), Error> {
+    let option = if family == Family::V4 { 66 } else { 68 } + i32::from(is_target);
+    let mut request: Vec<u8> = name.bytes().chain([0; 29]).take(29).chain([revision]).collect();
+    open(family)
+        .and_then(|(socket, level)| get_option(&socket, level, option, &mut request))
+        .map_err(|errno| Error::Kernel { action: format!("find {name}"), errno })
+}
+
+fn open(family: Family) -> Result<(OwnedFd, i32), Errno> {
+    let (domain, level) = match family {
+        Family::V4 => (AddressFamily::Inet, libc::IPPROTO_IP),
+        Family::V6 => (AddressFamily::Inet6, libc::IPPROTO_IPV6),
+    };
+    Ok((socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?, level))
 }
 
 /// These options carry their arguments in the buffer that they fill, which no safe wrapper offers.

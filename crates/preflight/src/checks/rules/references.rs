@@ -1,0 +1,86 @@
+//! Neighbours that use kube-proxy's chains or sets, which the move takes away.
+
+use std::collections::BTreeMap;
+
+use proxyshift_dataplane::{
+    Neighbour, Object,
+    catalogue::{self, Maker},
+};
+use proxyshift_kernel::ruleset::{Rule, Table};
+use proxyshift_model::{Finding, Mode, printable};
+
+use crate::{Facts, checks::host, shell};
+
+const MARKER: &str = "KUBE-MARK-MASQ";
+
+pub(super) fn check(facts: &Facts) -> Finding {
+    let snapshot = &facts.assessment.snapshot;
+    let going = facts.assessment.owned.iter().filter(|owned| owned.mode != facts.target);
+    let ipsets: BTreeMap<u16, &str> = going
+        .filter_map(|owned| {
+            if let Object::Ipset { name } = &owned.object {
+                Some((snapshot.ipset(name)?.index, &**name))
+            } else {
+                None
+            }
+        })
+        .collect();
+    let mut parts = host::cni_references(facts);
+    for table in snapshot.tables().filter(|table| !catalogue::is_nftables_table(&table.id)) {
+        for (chain, rules) in
+            table.chains.iter().filter(|(name, _)| catalogue::chain(&table.id, name).is_none())
+        {
+            for rule in rules.rules().iter().filter(|rule| catalogue::jump(&table.id, chain, rule).is_none())
+            {
+                let chains = table.targets(rule).filter(|target| goes(table, target, facts.target));
+                let used = chains.chain(rule.ipsets().filter_map(|index| ipsets.get(&index).copied()));
+                parts.extend(used.map(|used| reference(table, chain, rule, used)));
+            }
+        }
+    }
+    let mut finding = Finding::combine(parts, "nothing else uses kube-proxy's chains or sets");
+    // A node can have a hostPort rule for each of its pods.
+    finding.evidence = Finding::pass("").evidence(finding.evidence).evidence;
+    finding
+}
+
+fn goes(table: &Table, chain: &str, target: Mode) -> bool {
+    match catalogue::chain(&table.id, chain) {
+        Some(Maker::Only(mode)) => mode != target,
+        Some(Maker::Both) => target == Mode::Nftables,
+        None => false,
+    }
+}
+
+fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
+    let owner = Neighbour::of_chain(&table.id, chain).map_or(String::new(), |owner| format!("{owner}'s "));
+    let evidence = [format!("{}, {owner}chain {}: `{rule}` uses {used}", table.id, printable(chain))];
+    let tool = table.id.program();
+    let (table_name, chain_name) = (shell::word(&table.id.name), shell::word(chain));
+    if used == MARKER {
+        // The chain stays, and nftables mode masquerades on the same mark.
+        return Finding::warn(format!(
+            "other rules use {MARKER}, so it has to stay, and after a reboot it will not exist"
+        ))
+        .evidence(evidence)
+        .fix("# Have their owner set the mark itself: -j MARK --set-xmark 0x4000/0x4000");
+    }
+    let finding = match used.contains("SERVICES")
+        || used.contains("NODEPORTS")
+        || catalogue::is_per_service(&table.id, used)
+    {
+        true => Finding::block(
+            "other rules lead into kube-proxy's Service chains, which would go stale and keep catching traffic",
+        ),
+        false => Finding::warn(
+            "other rules use kube-proxy's chains or sets, which will no longer be kept up to date",
+        ),
+    };
+    let fix = match rule.action.chain() {
+        Some(_) => format!(
+            "{tool} -t {table_name} -S {chain_name} | grep -- '-[jg] {used}$' | grep -v -- '--comment \"kube' | sed 's/^-A/-D/' | xargs -rL1 {tool} -t {table_name}"
+        ),
+        None => format!("# Remove or replace that rule in {}.", table.id),
+    };
+    finding.evidence(evidence).fix(fix)
+}
