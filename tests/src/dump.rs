@@ -108,6 +108,12 @@ impl Dump {
         self.filter(|line| !line.contains(text))
     }
 
+    /// With each run of lines that hold `text` sorted, for a chain whose order means nothing.
+    pub fn unordered(mut self, text: &str) -> Self {
+        self.0.chunk_by_mut(|a, b| a.contains(text) && b.contains(text)).for_each(<[_]>::sort);
+        self
+    }
+
     /// Like `assert_eq!`, but shows only what differs.
     #[track_caller]
     pub fn assert_same(&self, expected: &Dump) {

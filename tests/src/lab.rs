@@ -1,7 +1,7 @@
 use std::ops::Deref;
 
 use crate::{
-    Api, Host, Kernel, Pod, Process, Sandbox, provision,
+    Api, Host, Kernel, Pod, Sandbox, provision,
     topology::{self, LINKS},
 };
 
@@ -17,7 +17,6 @@ pub struct Lab {
     // Before the processes, so that a failure shows their logs as they were.
     sandbox: Sandbox,
     pub api: Api,
-    _servers: Vec<Process>,
 }
 
 impl Lab {
@@ -43,9 +42,10 @@ impl Lab {
         sandbox.node = sandbox.env("KUBECONFIG", sandbox.path(Api::ADMIN_KUBECONFIG));
         topology::build(&sandbox);
         let [client, a, b, ext] = ["client", "a", "b", "ext"].map(|name| topology::host(&sandbox, name));
-        let servers = [(&a, Pod::A), (&b, Pod::B), (&ext, Pod::Remote)]
-            .map(|(host, pod)| host.serve_echo(pod.name(), &[pod.ipv4(), pod.ipv6()]));
-        Self { api: Api::launch(&ext), client, a, b, ext, sandbox, _servers: servers.into() }
+        for (host, pod) in [(&a, Pod::A), (&b, Pod::B), (&ext, Pod::Remote)] {
+            host.serve_echo(pod.name(), &[pod.ipv4(), pod.ipv6()]).detach();
+        }
+        Self { api: Api::launch(&ext), client, a, b, ext, sandbox }
     }
 
     /// The node, for lists such as `[&lab.client, lab.node(), &lab.ext]`.

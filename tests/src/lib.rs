@@ -7,6 +7,7 @@
 
 mod bench;
 mod cluster;
+mod demo;
 mod dump;
 mod host;
 mod lab;
@@ -23,6 +24,7 @@ mod world;
 
 pub use bench::Bench;
 pub use cluster::{Api, Port, Response, Service};
+pub use demo::demo;
 pub use dump::Dump;
 pub use host::{Backend, Host};
 pub use lab::Lab;

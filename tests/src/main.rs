@@ -31,6 +31,8 @@ enum Task {
         #[arg(last = true)]
         options: Vec<String>,
     },
+    /// Show proxyshift at work on a real node, checking each claim
+    Demo,
     /// Measure a release build beside the stock tools
     Bench(proxyshift_lab::Bench),
     /// Install what the tests need, and run nothing
@@ -47,6 +49,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().task {
         Task::Test { filter, e2e, options } => test(filter, e2e, &options),
         Task::Bench(bench) => self::bench(&bench),
+        Task::Demo => demo(),
         Task::Setup { older } => setup(older),
         Task::Role(role) => role.run(),
     };
@@ -81,6 +84,14 @@ fn test(filter: Option<String>, e2e: bool, options: &[String]) -> Result<()> {
             .args(filter)
             .args(options),
     )
+}
+
+fn demo() -> Result<()> {
+    provision::node_tools()?;
+    provision::kubernetes()?;
+    finish(cargo("build").arg("--bins"))?;
+    proxyshift_lab::demo();
+    Ok(())
 }
 
 /// Builds the release binary, and starts again with the lab pointed at it.

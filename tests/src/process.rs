@@ -16,6 +16,7 @@ pub struct Process {
     pid: i32,
     logs: [PathBuf; 2],
     exit: Answers,
+    detached: bool,
 }
 
 impl Process {
@@ -25,9 +26,14 @@ impl Process {
         let logs = ["out", "err"].map(|stream| host.path(&format!("logs/{name}.{stream}")));
         let command = argv.join(" ");
         match host.start(argv, "", Some(logs.clone())) {
-            Ok((pid, exit)) => Self { host: host.clone(), command, pid, logs, exit },
+            Ok((pid, exit)) => Self { host: host.clone(), command, pid, logs, exit, detached: false },
             Err(error) => panic!("`{command}`: {error:#}"),
         }
+    }
+
+    /// Lets it run until the lab ends.
+    pub fn detach(mut self) {
+        self.detached = true;
     }
 
     /// Its id as its own host sees it.
@@ -84,7 +90,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         // Only if it is still there: what a finished command left behind, such as a kube-proxy, stays.
-        if self.is_running() {
+        if !self.detached && self.is_running() {
             self.host.signal(-self.pid, Some(Signal::SIGKILL));
             let _ = self.exit.next::<Exit>();
         }

@@ -1,6 +1,5 @@
 use std::{
-    env,
-    fs::{self, File},
+    env, fs,
     ops::Deref,
     path::{Path, PathBuf},
     sync::Arc,
@@ -10,7 +9,7 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    Host, Process, provision,
+    Host, provision,
     world::{World, protocol::Place, slot, vm},
 };
 
@@ -45,8 +44,6 @@ pub fn fixture(name: &str) -> PathBuf {
 /// One empty node with its own network, processes, `/run` and state directory. Dereferences to its [`Host`].
 pub struct Sandbox {
     pub(crate) node: Host,
-    vm: Option<Process>,
-    _slot: Option<Arc<File>>,
 }
 
 impl Sandbox {
@@ -75,7 +72,7 @@ impl Sandbox {
         provision::node_tools()?;
         let in_vm = kernel == Kernel::Debian || kernel == Kernel::WithIpvs && !provision::host_has_ipvs();
         let slot = (in_vm || links > 0).then(slot::take).transpose()?;
-        let world = World::new()?;
+        let world = World::new(slot)?;
         world.add_own_programs(in_vm)?;
         for program in programs {
             std::os::unix::fs::symlink(
@@ -86,15 +83,15 @@ impl Sandbox {
         let outer = Host::new(Arc::new(world));
         if !in_vm {
             outer.ip("link set lo up\n");
-            return Ok(Self { node: outer, vm: None, _slot: slot });
+            return Ok(Self { node: outer });
         }
-        let vm = vm::boot(&outer, links)?;
+        vm::boot(&outer, links)?;
         let modules = format!("-d {}", outer.path("bin/kernel").display());
-        Ok(Self { node: outer.at(Place::Guest).env("MODPROBE_OPTIONS", modules), vm: Some(vm), _slot: slot })
+        Ok(Self { node: outer.at(Place::Guest).env("MODPROBE_OPTIONS", modules) })
     }
 
     pub fn in_vm(&self) -> bool {
-        self.vm.is_some()
+        self.place == Place::Guest
     }
 }
 

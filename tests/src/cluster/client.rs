@@ -65,7 +65,10 @@ impl Api {
         if !requests.is_empty() {
             let curl =
                 "curl --disable --no-progress-meter --parallel --parallel-max 8 --fail-early --config -";
-            self.host.run(&curl.split(' ').collect::<Vec<_>>(), &requests.join("next\n")).success();
+            let output = self.host.run(&curl.split(' ').collect::<Vec<_>>(), &requests.join("next\n"));
+            let refusals: Vec<_> =
+                output.stdout.lines().filter(|line| line.contains("\"Failure\"")).collect();
+            assert!(output.code == 0, "{}{}", output.stderr, refusals.join("\n"));
         }
     }
 
@@ -101,6 +104,12 @@ impl Api {
     #[track_caller]
     pub fn ask_agent(&self, request: &str) -> Value {
         self.annotate("proxyshift.dev/request", request);
+        self.agent_outcome(request)
+    }
+
+    /// Waits for the agent's final status for `request`.
+    #[track_caller]
+    pub fn agent_outcome(&self, request: &str) -> Value {
         crate::eventually(&format!("the agent has finished {request}"), || {
             let status: Value = serde_json::from_str(&self.annotation("proxyshift.dev/status")?).ok()?;
             (status["request"] == request && status["phase"] != "Running").then_some(status)
@@ -113,7 +122,7 @@ fn curl_request(method: &str, path: &str, body: Option<&Value>) -> String {
     let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
     let data = body.map(|body| format!("data-raw = {}\n", json!(body.to_string()))).unwrap_or_default();
     format!(
-        "url = {}\nrequest = {method}\ncacert = {CERTIFICATE}\nsilent\nshow-error\ngloboff\nmax-time = 60\n\
+        "url = {}\nrequest = {method}\ncacert = {CERTIFICATE}\nsilent\nshow-error\ngloboff\nuser-agent = lab\nmax-time = 60\n\
          header = \"Authorization: Bearer {ADMIN_TOKEN}\"\nheader = \"Content-Type: application/{kind}\"\n{data}",
         json!(format!("{}{path}", Api::URL)),
     )

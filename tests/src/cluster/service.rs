@@ -65,6 +65,7 @@ impl Service {
         self.spec(json!({"ipFamilyPolicy": "RequireDualStack"}))
     }
 
+    /// Further ports get the numbers that follow.
     pub fn node_port(self, port: u16) -> Self {
         Self { node_port: Some(port), ..self }.spec(json!({"type": "NodePort"}))
     }
@@ -140,14 +141,15 @@ impl Service {
     }
 
     fn object(&self) -> Value {
-        let port = |port: &Port| {
+        let port = |(index, port): (u16, &Port)| {
+            let node_port = self.node_port.map(|first| first + index);
             let Port { name, protocol, port, target } = port;
-            json!({"name": name, "protocol": protocol, "port": port, "targetPort": target, "nodePort": self.node_port})
+            json!({"name": name, "protocol": protocol, "port": port, "targetPort": target, "nodePort": node_port})
         };
         let mut spec = self.spec.clone();
         spec["clusterIP"] = json!(self.cluster_ips[0]);
         spec["clusterIPs"] = json!(self.cluster_ips);
-        spec["ports"] = self.ports.iter().map(port).collect();
+        spec["ports"] = (0..).zip(&self.ports).map(port).collect();
         json!({"metadata": {"name": self.name}, "spec": spec})
     }
 

@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     io::{self, ErrorKind, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
@@ -61,6 +62,17 @@ impl Reply {
         match self {
             Reply::Answer { source, .. } => Some(*source),
             _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Reply::Answer { backend, .. } => write!(f, "pod {backend}"),
+            Reply::Refused => f.write_str("refused"),
+            Reply::Timeout => f.write_str("no answer"),
+            Reply::Failed(cause) => f.write_str(cause),
         }
     }
 }

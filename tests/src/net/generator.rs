@@ -64,14 +64,15 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
             scope.spawn(move || run.datagrams(flow));
         }
         let mut due = Instant::now();
-        while traffic.new_per_second > 0 {
+        let Some(interval) = Duration::from_secs(1).checked_div(traffic.new_per_second) else { return };
+        loop {
             scope.spawn(move || {
                 let failed = Connection::open(traffic.tcp, traffic.deadline, Habit::Idle).is_err();
                 let mut report = run.report();
                 report.new += 1;
                 report.new_failed += u32::from(failed);
             });
-            due += Duration::from_secs(1) / traffic.new_per_second;
+            due += interval;
             sleep(due.saturating_duration_since(Instant::now()));
             if run.is_over() {
                 break;

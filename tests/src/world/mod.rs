@@ -8,7 +8,7 @@ pub mod vm;
 
 use std::{
     env,
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     io::{BufRead, BufReader},
     os::unix::{
         fs::{PermissionsExt, symlink},
@@ -17,7 +17,10 @@ use std::{
     },
     path::PathBuf,
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
@@ -39,10 +42,11 @@ pub struct World {
     /// The world lasts as long as this child's standard input is open.
     supervisor: Child,
     names: AtomicUsize,
+    _slot: Option<Arc<File>>,
 }
 
 impl World {
-    pub fn new() -> Result<Self> {
+    pub fn new(slot: Option<Arc<File>>) -> Result<Self> {
         let lab = built_program("proxyshift-lab", "PROXYSHIFT_LAB_BIN")?;
         let mut dir = tempfile::Builder::new();
         // Not TMPDIR: the path must fit a socket address and a kernel command line, and lie outside /run.
@@ -57,7 +61,7 @@ impl World {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let supervisor = command.spawn().with_context(|| format!("cannot start {}", lab.display()))?;
-        let mut world = Self { dir: dir.keep(), supervisor, names: AtomicUsize::new(1) };
+        let mut world = Self { dir: dir.keep(), supervisor, names: AtomicUsize::new(1), _slot: slot };
 
         let mut greeting = String::new();
         BufReader::new(world.supervisor.stdout.take().context("no pipe")?).read_line(&mut greeting)?;

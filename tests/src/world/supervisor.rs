@@ -15,6 +15,10 @@ const NO_NAMESPACES: &str = "cannot make namespaces: the lab needs root with CAP
 
 /// Stays outside the world, to remove its directory afterwards.
 pub fn supervise(dir: &Path) -> Result<()> {
+    // A wrong argument must never cost a directory.
+    let is_own =
+        dir.to_string_lossy().starts_with("/tmp/proxyshift-lab-") && dir.parent() == Some(Path::new("/tmp"));
+    ensure!(is_own, "{} is not a lab's directory", dir.display());
     let outcome = unshare(CloneFlags::CLONE_NEWPID)
         .context(NO_NAMESPACES)
         .and_then(|()| Ok(Command::new(env::current_exe()?).arg("init").arg(dir).status()?));

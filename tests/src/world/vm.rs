@@ -3,13 +3,13 @@ use std::os::unix::fs::symlink;
 use anyhow::{Result, ensure};
 
 use crate::{
-    Host, Process, eventually,
+    Host, eventually,
     provision::{Cache, GuestKernel},
 };
 
 /// Boots the VM from `outer`, the world's own namespace. Each of `links` is left there as `tapN`, counted
 /// from 1, and is `ethN` in the guest.
-pub fn boot(outer: &Host, links: usize) -> Result<Process> {
+pub fn boot(outer: &Host, links: usize) -> Result<()> {
     let kernel = GuestKernel::provide(&Cache::open()?)?;
     symlink(&kernel.root, outer.path("bin/kernel"))?;
     let taps: String = (0..=links).map(|n| format!("tuntap add tap{n} mode tap\n")).collect();
@@ -29,10 +29,11 @@ pub fn boot(outer: &Host, links: usize) -> Result<Process> {
             )
         })
         .collect();
-    // A busy host makes the emulated timer look broken, hence no_timer_check.
+    // A busy host makes the emulated timer look broken, hence no_timer_check. With norandmaps a
+    // program keeps its addresses, so QEMU translates it once and not at every start.
     let cmdline = format!(
         "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests init_on_alloc=0 \
-         sysctl.net.ipv6.conf.default.accept_dad=0 lab={dir}"
+         norandmaps sysctl.net.ipv6.conf.default.accept_dad=0 lab={dir}"
     );
     let (image, initramfs) = (kernel.image.to_string_lossy(), kernel.initramfs.to_string_lossy());
     let boot = ["-kernel", &image, "-initrd", &initramfs, "-append", &cmdline];
@@ -41,5 +42,6 @@ pub fn boot(outer: &Host, links: usize) -> Result<Process> {
     let qemu = outer.spawn_program("vm", &argv);
     eventually("the VM has booted", || qemu.stdout().contains(super::READY) || !qemu.is_running());
     ensure!(qemu.is_running(), "the VM did not boot:\n{}{}", qemu.stdout(), qemu.stderr());
-    Ok(qemu)
+    qemu.detach();
+    Ok(())
 }

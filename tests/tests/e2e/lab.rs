@@ -72,11 +72,11 @@ fn nothing_outlives_a_killed_or_interrupted_test() {
         let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines().map(Result::unwrap);
         let line = lines.find_map(|line| line.strip_prefix("victim ").map(str::to_owned)).unwrap();
         let (dir, namespace) = line.split_once(' ').unwrap();
-        // Held open, so that another test's namespace cannot get its number.
         let members = || {
             let links = fs::read_dir("/proc").unwrap().flatten().map(|process| process.path().join("ns/pid"));
             links.filter(|link| fs::read_link(link).is_ok_and(|target| target == Path::new(namespace)))
         };
+        // Held open, so that another test's namespace cannot get its number.
         let _namespace = members().find_map(|link| fs::File::open(link).ok()).unwrap();
         assert!(Path::new(dir).exists() && !Path::new("/run/netns/extra").exists());
 
