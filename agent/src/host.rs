@@ -20,6 +20,8 @@ pub struct Host {
 pub struct Survey {
     /// The error says why residue cannot be told from rules in use.
     pub residue: Result<Vec<ResidueCount>, String>,
+    /// For a move to nftables mode, with nothing waived.
+    pub preflight: Preflight,
 }
 
 impl Host {
@@ -29,8 +31,11 @@ impl Host {
     }
 
     pub fn survey(&self, observation: &Observation) -> Survey {
-        let assessment = Assessment::read(&self.finder.host_root, observation, &[]);
+        let facts = self.facts(Mode::Nftables, observation.clone());
+        let preflight = judge(&facts, BTreeSet::new());
+        let assessment = facts.into_assessment();
         Survey {
+            preflight,
             residue: assessment.why_residue_is_unknown().map_or_else(|| Ok(assessment.residue_counts()), Err),
         }
     }

@@ -1,16 +1,28 @@
 //! Runs what a Node's annotation asks for.
 
+mod check;
+mod waivers;
+
 use proxyshift_cleanup::{Cleanup, Error, Plan, Selection};
-use proxyshift_model::{Action, Phase, Request};
+use proxyshift_model::{Action, Mode, Phase, Request};
 use serde_json::{Value, json};
 
 use crate::{
     commands::{cleanup, restore},
     host::Host,
 };
+pub use waivers::Waivers;
 
 /// More would not fit in the status annotation.
 const KEPT_SHOWN: usize = 8;
+
+/// What a request runs with.
+pub struct Context<'a> {
+    pub host: &'a Host,
+    pub waivers: &'a Waivers,
+    /// Bytes of JSON that the outcome's message and summary can share.
+    pub room: usize,
+}
 
 pub enum Attempt {
     Done(Outcome),
@@ -25,9 +37,14 @@ pub struct Outcome {
 }
 
 /// Safe to repeat after a crash.
-pub fn run(host: &Host, request: &Request) -> Attempt {
+pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
+    let host = context.host;
     let selection = Selection { modes: request.mode.into_iter().collect(), ..Selection::default() };
     let result = host.with_cleaner(|cleaner| match request.action {
+        Action::Check => {
+            let report = host.check(request.mode.unwrap_or(Mode::Nftables), context.waivers.ids.clone());
+            Ok(check::outcome(&report, context.room))
+        }
         Action::Plan => cleaner.plan(&selection).map(|plan| Outcome {
             phase: Phase::Succeeded,
             message: cleanup::previewed(&plan),

@@ -17,7 +17,7 @@ use tokio::{sync::watch, time::sleep};
 use tracing::{debug, info, warn};
 
 use super::{Args, Message, View, server_address};
-use crate::host::Host;
+use crate::{host::Host, requests::Waivers};
 
 /// A connection that lasts this long has worked, so the next failure starts with a short pause.
 const STABLE: Duration = Duration::from_secs(30);
@@ -29,6 +29,7 @@ pub struct Link {
     name: String,
     given_server: Option<Server>,
     inbox: mpsc::Sender<Message>,
+    view: watch::Sender<View>,
     connected: Arc<AtomicBool>,
     /// The request annotation's value when last seen.
     request: Option<String>,
@@ -42,7 +43,7 @@ impl Link {
     pub async fn new(
         host: &Host,
         args: &Args,
-        view: watch::Receiver<View>,
+        view: watch::Sender<View>,
         inbox: mpsc::Sender<Message>,
         connected: Arc<AtomicBool>,
     ) -> anyhow::Result<Link> {
@@ -50,9 +51,20 @@ impl Link {
         let client = Credentials::load().await.and_then(|found| found.node(&name, args.api_server.as_ref()));
         client.map_err(|error| anyhow!("{error}. To run without a cluster, pass --standalone"))?;
         let (state, seen) = watch::channel(None);
-        let publisher = Publisher { view, state: seen, events_sent: 0 };
+        let publisher = Publisher { view: view.subscribe(), state: seen, events_sent: 0 };
         let (host, given_server) = (host.clone(), args.api_server.clone());
-        Ok(Link { host, name, given_server, inbox, connected, request: None, node: None, state, publisher })
+        Ok(Link {
+            host,
+            name,
+            given_server,
+            inbox,
+            view,
+            connected,
+            request: None,
+            node: None,
+            state,
+            publisher,
+        })
     }
 
     pub async fn run(&mut self) -> Infallible {
@@ -110,11 +122,17 @@ impl Link {
                 }
             }
             let annotation = |key| state.as_ref()?.annotations.get(key);
+            // Before the request, which must run with the waivers that came with it.
+            if state.is_some() {
+                let waivers = Waivers::parse(annotation(keys::WAIVE_ANNOTATION).map_or("", String::as_str));
+                self.view.send_if_modified(|view| view.set_waivers(waivers));
+            }
             let request = annotation(keys::REQUEST_ANNOTATION).filter(|value| !value.trim().is_empty());
             if let Some(value) = request.filter(|value| Some(*value) != self.request.as_ref()) {
                 let shown =
                     annotation(keys::STATUS_ANNOTATION).and_then(|text| Status::from_annotation(text));
-                let _ = self.inbox.send(Message::Request { value: value.clone(), shown });
+                let _ =
+                    self.inbox.send(Message::Request { value: value.clone(), shown: shown.map(Box::new) });
                 self.request = Some(value.clone());
             }
             self.connected.store(state.is_some(), Ordering::Relaxed);

@@ -1,12 +1,15 @@
 //! `proxyshift agent`. One worker thread reads and changes the node, and shares a [`View`] of it. The
-//! main thread serves that view over HTTP, writes it to the Node, and hands requests to the worker.
+//! main thread serves that view over HTTP, writes it to the Node, adds the Node's waivers to it, and
+//! hands requests to the worker.
 
 mod api;
 mod args;
+mod cpu;
 mod http;
 mod ledger;
 mod metrics;
 mod monitor;
+mod preflight;
 mod queue;
 mod server_address;
 mod view;
@@ -50,7 +53,9 @@ async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
     let connected = Arc::new(AtomicBool::new(false));
     let mut link = match args.standalone {
         true => None,
-        false => Some(api::Link::new(&host, &args, view.clone(), inbox.clone(), connected.clone()).await?),
+        false => {
+            Some(api::Link::new(&host, &args, publisher.clone(), inbox.clone(), connected.clone()).await?)
+        }
     };
     let listener = args.listen.bind().await.with_context(|| format!("cannot listen on {}", args.listen))?;
     info!(version = env!("CARGO_PKG_VERSION"), listen = %listener.local_addr()?, "agent started");

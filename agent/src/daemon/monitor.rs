@@ -5,24 +5,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::time::{ClockId, clock_gettime};
 use proxyshift_model::{Backend, Family, Mode, Observation, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
 
-use super::View;
+use super::{View, cpu};
 use crate::host::Host;
 
 /// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
-/// core and looks at kube-proxy 0.4%; while they do not, 0.025% each.
+/// core and looks at kube-proxy 0.4%; while they do not, 0.08% and 0.025%.
 const SCAN_REST: u32 = 70;
-const QUIET_REST: u32 = 4000;
+const QUIET_SCAN_REST: u32 = 1250;
+const QUIET_LOOK_REST: u32 = 4000;
 const BUSY_LOOK_REST: u32 = 250;
 const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
 /// kube-proxy sets its sync gauge a moment after its rules appear.
 const SETTLING: Duration = Duration::from_secs(5);
-/// The fingerprint sees no change to x_tables, IPVS or ipsets, so a quiet node is scanned too.
-const QUIET_SCANS: Duration = Duration::from_secs(15);
+/// The fingerprint sees no change to x_tables, IPVS, ipsets or files, so a quiet node is scanned too.
+const QUIET_SCANS: Duration = Duration::from_secs(30);
+/// The kernel takes each scan's scratch namespace down later, at a cost that no clock of ours shows.
+const BUSY_SCANS: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Monitor {
@@ -92,6 +94,7 @@ impl Monitor {
             if let Some((survey, effort)) = scan {
                 let before = view.residue_condition();
                 view.residue = Some(survey.residue);
+                view.set_preflight(survey.preflight);
                 view.scans += 1;
                 view.scan_time += effort.cost;
                 let after = view.residue_condition();
@@ -119,23 +122,22 @@ impl Scan {
         let age = now.saturating_duration_since(self.effort.ended);
         let changed = self.fingerprint != fingerprint || self.standing != *standing;
         match changed {
-            true => age >= self.effort.cost * SCAN_REST,
-            false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_REST),
+            true => age >= BUSY_SCANS.max(self.effort.cost * SCAN_REST),
+            false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_SCAN_REST),
         }
     }
 }
 
 impl Effort {
     fn of<T>(work: impl FnOnce() -> T) -> (T, Effort) {
-        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
-        let (began, before) = (Instant::now(), cpu_time());
+        let (began, before) = (Instant::now(), cpu::spent_working());
         let result = work();
-        let cost = before.and_then(|before| Ok(cpu_time()?.saturating_sub(before)));
+        let cost = before.and_then(|before| Ok(cpu::spent_working()?.saturating_sub(before)));
         (result, Effort { ended: Instant::now(), cost: cost.unwrap_or_else(|_| began.elapsed()) })
     }
 
     fn look_is_due(&self, busy: bool, now: Instant) -> bool {
-        let quiet = (self.cost * QUIET_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
+        let quiet = (self.cost * QUIET_LOOK_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
         let rest = if busy { quiet.min(self.cost * BUSY_LOOK_REST) } else { quiet };
         now.saturating_duration_since(self.ended) >= rest
     }
@@ -189,8 +191,15 @@ mod tests {
     fn scans_keep_to_their_share_of_a_core() {
         for cost in [20, 100, 1500].map(Duration::from_millis) {
             let ((_, busy), (quiet_scans, quiet)) = (day(cost, true), day(cost, false));
-            assert!((0.009..0.015).contains(&busy), "{cost:?}: {busy}");
-            assert!(quiet < 0.00027 && quiet_scans >= 14, "{cost:?}: {quiet}");
+            assert!((0.003..0.015).contains(&busy), "{cost:?}: {busy}");
+            assert!(quiet < 0.00082 && quiet_scans >= 45, "{cost:?}: {quiet}");
+        }
+    }
+
+    #[test]
+    fn a_small_node_is_scanned_within_10_s_of_a_change_and_every_minute() {
+        for cost in [1, 45].map(Duration::from_millis) {
+            assert!(day(cost, true).0 >= 8640 && day(cost, false).0 >= 1440, "{cost:?}");
         }
     }
 }

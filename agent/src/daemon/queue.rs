@@ -15,11 +15,13 @@ use super::{
 };
 use crate::{
     host::Host,
-    requests::{self, Attempt, Outcome},
+    requests::{self, Attempt, Context, Outcome, Waivers},
 };
 
 const FILE: &str = "requests";
 const MOST_WAITING: usize = 16;
+/// Left free in a status for its end time, and for what a resumed or repeated one says first.
+const SPARE_BYTES: usize = 400;
 const WAITING: &str = "waiting";
 const REPEATED: &str = "repeated";
 
@@ -77,8 +79,16 @@ impl<'a> Queue<'a> {
             return self.attempt(status.clone(), refresh);
         }
         let Some((value, shown)) = self.waiting.pop_front() else { return false };
-        self.admit(Status::begin(&value, Timestamp::now()), shown);
+        self.admit(self.with_waivers(Status::begin(&value, Timestamp::now())), shown);
         true
+    }
+
+    /// Until the Node has been seen, a resumed request keeps the waivers that it had.
+    fn with_waivers(&self, status: Status) -> Status {
+        match self.view.borrow().waivers.clone() {
+            Some(Waivers { ids, error }) => Status { waived: ids, waiver_error: error, ..status },
+            None => status,
+        }
     }
 
     fn admit(&mut self, status: Status, shown: Option<Status>) {
@@ -113,8 +123,11 @@ impl<'a> Queue<'a> {
     }
 
     fn attempt(&mut self, status: Status, refresh: impl FnOnce()) -> bool {
+        let status = self.with_waivers(status);
+        let waivers = Waivers { ids: status.waived.clone(), error: status.waiver_error.clone() };
+        let room = status.summary_room().saturating_sub(SPARE_BYTES);
         let attempt = match status.request.parse() {
-            Ok(request) => requests::run(self.host, &request),
+            Ok(request) => requests::run(&Context { host: self.host, waivers: &waivers, room }, &request),
             Err(error) => Attempt::Done(refusal(Phase::Rejected, format!("{error}"))),
         };
         match attempt {
@@ -122,7 +135,7 @@ impl<'a> Queue<'a> {
                 self.conclude(status, outcome, refresh);
                 return true;
             }
-            Attempt::Busy if status.step == WAITING => {}
+            Attempt::Busy if status.step == WAITING && self.ledger.latest() == Some(&status) => {}
             Attempt::Busy => {
                 info!(request = status.request, "request waits for another change to end");
                 let message = "Another proxyshift is changing this node".into();

@@ -1,23 +1,29 @@
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 use proxyshift_cluster::{Condition, Event, NodeState, Report};
-use proxyshift_model::{Action, Mode, Observation, Phase, ResidueCount, Status, counted, keys};
+use proxyshift_model::{Action, Mode, Observation, Phase, Preflight, ResidueCount, Status, counted, keys};
 
 use super::metrics::Latencies;
+use crate::requests::Waivers;
 
 /// While the API is away, older Events are dropped.
 const EVENTS_KEPT: usize = 32;
 
-/// All that the worker knows. The Node and the metrics are both drawn from it.
+/// All that the agent knows. The Node and the metrics are both drawn from it.
 #[derive(Clone, Debug, Default)]
 pub struct View {
     /// `None` until measured, as is `residue`.
     pub observation: Option<Observation>,
     pub residue: Option<Result<Vec<ResidueCount>, String>>,
+    /// With nothing waived, so that a change of the waivers needs no scan.
+    pub preflight: Option<Arc<Preflight>>,
+    /// `None` until the Node has been seen.
+    pub waivers: Option<Waivers>,
     pub latencies: Latencies,
     pub status: Option<Status>,
     /// The latest Events, numbered from 1.
@@ -50,6 +56,9 @@ impl View {
         }
         if self.residue.is_some() || !node.has_condition(keys::RESIDUE_CONDITION) {
             report.conditions.push(self.residue_condition());
+        }
+        if self.preflight.is_some() || !node.has_condition(keys::BLOCKED_CONDITION) {
+            report.conditions.push(self.blocked_condition());
         }
         report
     }

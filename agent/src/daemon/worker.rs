@@ -18,7 +18,7 @@ pub enum Message {
     /// The request annotation has a new value. `shown` is the status that the Node carried with it.
     Request {
         value: String,
-        shown: Option<Status>,
+        shown: Option<Box<Status>>,
     },
     Stop,
 }
@@ -36,7 +36,9 @@ pub fn run(host: Host, takes_requests: bool, messages: &Receiver<Message>, view:
         for message in first.into_iter().chain(messages.try_iter()) {
             match (message, &mut queue) {
                 (Message::Stop, _) => return,
-                (Message::Request { value, shown }, Some(queue)) => queue.offer(value, shown),
+                (Message::Request { value, shown }, Some(queue)) => {
+                    queue.offer(value, shown.map(|shown| *shown))
+                }
                 (Message::Request { .. }, None) => {}
             }
         }

@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,8 @@ pub mod keys {
 
 const SCHEMA: u32 = 1;
 const SIZE_LIMIT: usize = 8 << 10;
+/// Kept free of texts, for a summary's smallest fields.
+const LEAST_SUMMARY: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
@@ -53,6 +55,12 @@ pub struct Status {
     pub message: String,
     pub started: Timestamp,
     pub finished: Option<Timestamp>,
+    /// The finding ids that were waived when the request ran.
+    #[serde(default)]
+    pub waived: BTreeSet<String>,
+    /// What in the waive annotation named no finding.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiver_error: Option<String>,
     #[serde(default)]
     pub summary: Value,
 }
@@ -67,12 +75,19 @@ impl Status {
             message: String::new(),
             started: now,
             finished: None,
+            waived: BTreeSet::new(),
+            waiver_error: None,
             summary: json!({}),
         }
     }
 
     pub fn finish(self, phase: Phase, message: String, summary: Value, now: Timestamp) -> Status {
         Status { phase, step: "done".into(), message, finished: Some(now), summary, ..self }.fitted()
+    }
+
+    /// How many bytes of JSON a summary may have beside the other fields.
+    pub fn summary_room(&self) -> usize {
+        SIZE_LIMIT.saturating_sub(json!(Status { summary: Value::Null, ..self.clone() }).to_string().len())
     }
 
     /// JSON, always under 8 KiB.
@@ -91,12 +106,17 @@ impl Status {
         self.step = clipped(&printable(&self.step), 64);
         self.message = clipped(&printable(&self.message), 3000);
         let summary = std::mem::take(&mut self.summary);
-        let mut room = SIZE_LIMIT - json!(self).to_string().len();
+        self.waived = self.waived.iter().take(48).map(|id| clipped(&printable(id), 40)).collect();
+        self.waiver_error = self.waiver_error.map(|error| clipped(&printable(&error), 600));
+        while self.summary_room() < LEAST_SUMMARY && self.message.len() > 16 {
+            self.message = clipped(&self.message, self.message.len() / 2);
+        }
+        let mut room = self.summary_room();
         if summary.to_string().len() < room {
             return Status { summary, ..self };
         }
         self.summary = json!({"truncated": true});
-        room -= self.summary.to_string().len();
+        room = room.saturating_sub(self.summary.to_string().len());
         let sized = |(name, value)| (json!([name, value]).to_string().len(), name, value);
         let mut fields: Vec<(_, &String, &Value)> =
             summary.as_object().into_iter().flatten().map(sized).collect();
@@ -133,7 +153,10 @@ mod tests {
                 let text = unit.repeat(size);
                 let many: Value = (0..size / 8).map(|n| (n.to_string(), n)).collect();
                 for summary in [json!({"a": "x".repeat(size)}), json!([text]), many] {
-                    let annotation = finished(&text, summary).to_annotation();
+                    let waived = (0..size / 100).map(|n| format!("{n}{}", unit.repeat(50))).collect();
+                    let status =
+                        Status { waived, waiver_error: Some(text.clone()), ..finished(&text, summary) };
+                    let annotation = status.to_annotation();
                     assert!(annotation.len() < 8192, "{size} of {unit:?}: {}", annotation.len());
                 }
             }

@@ -66,7 +66,7 @@ fn the_port_stays_open_to_probes_and_scrapes_read_no_rules() {
     let _agent = start(&node, "--standalone");
     let scans = scrape(&node)["scans_total"];
     (0..50).for_each(|_| assert_eq!(code(&node, "metrics?x=1"), Some(200)));
-    // Routine scans are 15 s apart or more.
+    // Routine scans are 30 s apart or more.
     assert!(scrape(&node)["scans_total"] < scans + 10.0);
 
     let curl = "curl -s -o /dev/null -w '%{http_code}' http://127.0.0.1:19249/healthz";

@@ -15,7 +15,7 @@ use proxyshift_kernel::{
     conntrack::{self, Statistics},
 };
 use proxyshift_kube_proxy::LatencyKind;
-use proxyshift_model::{Action, Family, Mode, ObjectKind, Observation, ResidueCount};
+use proxyshift_model::{Action, Family, Mode, ObjectKind, Observation, ResidueCount, Severity};
 
 use super::View;
 pub use latencies::Latencies;
@@ -47,6 +47,7 @@ impl Collector for Scrape {
         self.conntrack(&mut out)?;
         self.kube_proxy(&mut out)?;
         self.residue(&mut out)?;
+        self.checks(&mut out)?;
         self.latencies(&mut out)?;
         self.agent(&mut out)
     }
@@ -103,6 +104,19 @@ impl Scrape {
         };
         family(out, "residue_objects", "Kernel objects that a mode has left behind.", series(|c| c.objects))?;
         family(out, "residue_catching_objects", "Residue that packets still reach.", series(|c| c.catching))
+    }
+
+    fn checks(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let Some(report) = self.view.waived_preflight() else { return Ok(()) };
+        let series = report.findings.iter().flat_map(|finding| {
+            Severity::ALL.map(|status| {
+                (
+                    vec![("check", finding.id.clone()), ("status", status.to_string())],
+                    gauge(finding.status == status),
+                )
+            })
+        });
+        family(out, "check_status", "1 for each check's status, for a move to nftables mode.", series)
     }
 
     fn latencies(&self, out: &mut DescriptorEncoder) -> fmt::Result {
