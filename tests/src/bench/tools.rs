@@ -40,6 +40,13 @@ pub(super) fn compare(services: usize, runs: usize) {
             Cost::median(runs, || Cost::of(&node, lister)),
         );
 
+        row(
+            "check",
+            Cost::median(runs, || ours("check")),
+            lister,
+            Cost::median(runs, || Cost::of(&node, lister)),
+        );
+
         // kube-proxy writes the rules anew for each run: their order decides what the stock tools cost.
         let removal = |remove: &dyn Fn() -> Cost| {
             Cost::median(runs, || {
