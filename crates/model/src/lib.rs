@@ -12,7 +12,7 @@ mod service_map;
 mod status;
 mod text;
 
-pub use config::{ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig};
+pub use config::{ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig, Setting, Translation};
 pub use finding::{Finding, Preflight, Severity, Verdict};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};

@@ -1,12 +1,17 @@
 //! Every end-to-end test, in one binary because linking is slow. `cargo lab test` runs them.
 
+mod agent_check;
 mod agent_metrics;
 mod agent_node;
 mod agent_requests;
 mod agent_support;
 mod discovery;
+mod check_rules;
+mod check_proxy;
+mod check_host;
 mod cleanup;
 mod inspect;
 mod lab;
 mod restore;
 mod scenes;
+mod stock_switch;

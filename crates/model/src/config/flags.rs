@@ -99,6 +99,11 @@ impl Flags {
     }
 }
 
+/// The flag that sets a field.
+pub(super) fn name_of(path: &str) -> Option<&'static str> {
+    FIELDS.iter().find(|(_, _, paths)| paths.contains(&path)).map(|(name, ..)| *name)
+}
+
 fn gate(pair: &str) -> Option<(String, Value)> {
     let (name, state) = pair.split_once('=')?;
     Some((name.trim().to_owned(), go_bool(state.trim())?.into()))

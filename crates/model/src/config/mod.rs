@@ -4,6 +4,7 @@ mod fields;
 mod flags;
 #[cfg(test)]
 mod tests;
+mod translate;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,6 +14,7 @@ use serde_json::Value;
 use crate::{Mode, printable};
 use fields::Fields;
 pub use flags::Flags;
+pub use translate::{Setting, Translation};
 
 /// The kube-proxy settings that matter to a change of mode, with kube-proxy's defaults filled in.
 #[derive(Clone, Debug, PartialEq)]

@@ -25,10 +25,12 @@ pub struct Facts {
 impl Facts {
     /// Leaves the node as it was.
     pub fn gather(host_root: &Path, target: Mode, observation: Observation, assessment: Assessment) -> Facts {
+        let now: Vec<Mode> =
+            serving(&assessment).iter().map(|plane| plane.mode).chain(observation.running_mode()).collect();
         Facts {
             trial: Trial::run(target, &observation, &assessment),
-            host: HostFacts::gather(host_root, target, &observation),
-            traffic: TrafficFacts::gather(host_root, &observation, &assessment),
+            host: HostFacts::gather(host_root, target, &observation, &now),
+            traffic: TrafficFacts::gather(host_root, target, &observation, &assessment),
             target,
             observation,
             assessment,

@@ -1,0 +1,142 @@
+use proxyshift_model::{DetectLocal, Finding, KubeProxy, Mode, Protocol, ProxyConfig, Release, Severity};
+
+use super::next_config;
+use crate::{Facts, facts::traffic::localhost_proxy_is_on};
+
+struct Bug {
+    /// `None` for every mode.
+    mode: Option<Mode>,
+    /// The first minor release of Kubernetes 1 that has it.
+    since: u32,
+    /// The first minor and patch release with the fix, on each branch that got it. Later branches have it.
+    fixed: &'static [(u32, u32)],
+    bites: fn(&Facts, &ProxyConfig) -> bool,
+    status: Severity,
+    effect: &'static str,
+    /// Advice other than to upgrade.
+    otherwise: Option<&'static str>,
+    /// An issue or pull request of kubernetes/kubernetes.
+    source: u32,
+}
+
+const BUGS: &[Bug] = &[
+    Bug {
+        mode: Some(Mode::Nftables),
+        since: 29,
+        fixed: &[(33, 6), (34, 2)],
+        bites: |_, config| matches!(config.detect_local, DetectLocal::InterfaceNamePrefix(_)),
+        status: Severity::Block,
+        effect: "fails every sync with detectLocalMode: InterfaceNamePrefix",
+        otherwise: None,
+        source: 134024,
+    },
+    Bug {
+        mode: Some(Mode::Nftables),
+        since: 29,
+        fixed: &[(33, 11), (34, 7), (35, 4)],
+        bites: |facts, _| has_foreign_sets(facts),
+        status: Severity::Warn,
+        effect: "lists other programs' nftables sets, and its nft crashes on one written by nft 1.1.3 or later",
+        otherwise: None,
+        source: 136786,
+    },
+    Bug {
+        mode: Some(Mode::Nftables),
+        since: 29,
+        fixed: &[(33, 6), (34, 0)],
+        bites: |facts, _| !facts.traffic.node_ports.health_checks.is_empty(),
+        status: Severity::Warn,
+        effect: "drops pods' traffic to a load balancer with externalTrafficPolicy: Local and no endpoint on the node",
+        otherwise: None,
+        source: 131765,
+    },
+    Bug {
+        mode: Some(Mode::Nftables),
+        since: 29,
+        fixed: &[(33, 0)],
+        bites: |facts, _| facts.traffic.kernel.is_some_and(|kernel| kernel < Release::new(5, 13, 0)),
+        status: Severity::Warn,
+        effect: "may have its kernel check inverted: it then starts on this old kernel, and refuses to after an upgrade",
+        otherwise: None,
+        source: 130401,
+    },
+    Bug {
+        mode: Some(Mode::Nftables),
+        since: 37,
+        fixed: &[],
+        bites: |facts, config| localhost_proxy_is_on(config, facts.proxy().and_then(|proxy| proxy.release)),
+        status: Severity::Warn,
+        effect: "may go on rejecting loopback NodePorts if it ran in nftables mode before they were turned on",
+        otherwise: Some("Turn them on before the move, and try one afterwards."),
+        source: 142183,
+    },
+    Bug {
+        mode: Some(Mode::Nftables),
+        since: 29,
+        fixed: &[],
+        bites: |facts, _| facts.traffic.services >= 5000,
+        status: Severity::Warn,
+        effect: "can take over ten minutes for a full sync of this many Services, if they have many endpoints",
+        otherwise: Some("Move one node first, and watch kubeproxy_sync_proxy_rules_duration_seconds."),
+        source: 135639,
+    },
+    Bug {
+        mode: None,
+        since: 32,
+        fixed: &[(32, 3)],
+        bites: |facts, _| {
+            facts.assessment.snapshot.conntrack.get().is_some_and(|table| table.entries >= 100_000)
+        },
+        status: Severity::Warn,
+        effect: "can take gigabytes of memory to clear stale UDP flows from a conntrack table this large",
+        otherwise: None,
+        source: 129982,
+    },
+    Bug {
+        mode: None,
+        since: 0,
+        fixed: &[(32, 0)],
+        bites: |facts, _| facts.traffic.node_ports.ports.iter().any(|port| port.protocol == Protocol::Udp),
+        status: Severity::Warn,
+        effect: "never retries clearing a stale UDP flow, so a sender with a fixed port can stay on a deleted pod",
+        otherwise: None,
+        source: 125467,
+    },
+];
+
+impl Bug {
+    fn is_in(&self, release: Release) -> bool {
+        let on_branch = |&(minor, patch): &(u32, u32)| release.minor == minor && release.patch >= patch;
+        let past_all = self.fixed.last().is_some_and(|&(minor, _)| release.minor > minor);
+        release.minor >= self.since && !past_all && !self.fixed.iter().any(on_branch)
+    }
+
+    fn finding(&self, release: Release) -> Finding {
+        let upgrade = self.fixed.iter().find(|(minor, _)| *minor >= release.minor);
+        let upgrade = upgrade.map(|(minor, patch)| format!("Upgrade kube-proxy to 1.{minor}.{patch} first."));
+        let advice = upgrade.as_deref().into_iter().chain(self.otherwise).map(|line| format!("# {line}"));
+        Finding::new(self.status, format!("kube-proxy {release} {}", self.effect))
+            .evidence([format!("https://github.com/kubernetes/kubernetes/issues/{}", self.source)])
+            .fix(advice.collect::<Vec<_>>().join("\n"))
+    }
+}
+
+pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
+    let (Some(release), Some(config)) = (proxy.release, next_config(proxy)) else {
+        return Finding::unknown("kube-proxy's release or configuration is not known")
+            .evidence(&proxy.problems);
+    };
+    let present =
+        BUGS.iter().filter(|bug| bug.mode.is_none_or(|mode| mode == facts.target) && bug.is_in(release));
+    Finding::combine(
+        present.filter(|bug| (bug.bites)(facts, config)).map(|bug| bug.finding(release)),
+        &format!("no known bug of {release} in {} mode touches this node", facts.target),
+    )
+}
+
+fn has_foreign_sets(facts: &Facts) -> bool {
+    let tables = facts.assessment.snapshot.nftables.items().iter();
+    let mut foreign =
+        tables.filter(|table| table.id.name != "kube-proxy" && !table.id.name.starts_with("proxyshift"));
+    foreign.any(|table| !table.sets.is_empty())
+}

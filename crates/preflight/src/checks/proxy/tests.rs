@@ -1,0 +1,236 @@
+use jiff::Timestamp;
+use proxyshift_dataplane::{Live, Plane};
+use proxyshift_kernel::{Source, conntrack::Statistics, links::Link, nfacct::Counter};
+use proxyshift_model::{
+    Backend, ConfiguredMode, Family, Frontend,
+    Mode::{self, *},
+    Observation, Release,
+    Severity::{self, *},
+    StoredConfig, SyncState,
+};
+
+use super::*;
+use crate::facts::traffic::Mirror;
+
+fn proxy(mode: Mode, release: &str, yaml: &str) -> KubeProxy {
+    let config = ProxyConfig::from_file(format!("kind: KubeProxyConfiguration\n{yaml}").as_bytes()).unwrap();
+    KubeProxy {
+        configured: Some(ConfiguredMode { mode, defaulted: false, file: None }),
+        release: Release::parse(release),
+        iptables_backend: Some(Backend::Nft),
+        stored: Some(StoredConfig { config: config.clone(), file: None, as_flags: false }),
+        config: Some(config),
+        ..KubeProxy::new(mode, SyncState::PerFamily { ipv4: Some(Timestamp::UNIX_EPOCH), ipv6: None })
+    }
+}
+
+fn node(proxy: KubeProxy, target: Mode) -> Facts {
+    let mode = proxy.mode;
+    let mut facts = Facts::bare(target, Observation::Running(Box::new(proxy)));
+    let live: &Live = facts.assessment.live.as_ref().unwrap();
+    facts.assessment.programmed = vec![Plane { mode, ..live.plane(Family::V4).unwrap() }];
+    facts
+}
+
+fn plain() -> Facts {
+    node(proxy(Iptables, "1.34.3", ""), Nftables)
+}
+
+fn link(name: &str, address: &str) -> Link {
+    Link { name: name.into(), up: true, addresses: address.parse().into_iter().collect(), ..Link::default() }
+}
+
+/// Returns the fix.
+#[track_caller]
+fn expect(facts: &Facts, id: &str, status: Severity) -> String {
+    let finding = CHECKS.iter().find(|(name, _)| *name == id).unwrap().1(facts);
+    assert_eq!(finding.status, status, "{id}: {finding:?}");
+    finding.fix.unwrap_or_default()
+}
+
+fn with_node_port(proxy: KubeProxy) -> Facts {
+    let mut facts = node(proxy.clone(), Nftables);
+    let links = [("eth0", "10.0.0.1/24"), ("cni0", "10.244.0.1/24"), ("lo", "127.0.0.1/8")]
+        .map(|(name, address)| link(name, address));
+    let ports = &mut facts.traffic.node_ports;
+    ports.ports.insert(Frontend::node_port(Family::V4, Protocol::Tcp, 31999));
+    ports.addresses = links.iter().map(|link| link.addresses[0].addr()).collect();
+    ports.primary = vec![("10.0.0.1".parse().unwrap(), "")];
+    ports.foresee(&proxy, Nftables);
+    facts.assessment.snapshot.links = Source::Present(links.into());
+    facts
+}
+
+fn count(facts: &mut Facts, name: &str, packets: u64) {
+    facts.assessment.snapshot.nfacct =
+        Source::Present(vec![Counter { name: name.into(), packets, bytes: 0 }]);
+}
+
+#[test]
+fn a_plain_node_passes_everything() {
+    let facts = with_node_port(proxy(Iptables, "1.34.3", ""));
+    CHECKS.iter().for_each(|(id, _)| drop(expect(&facts, id, Pass)));
+}
+
+#[test]
+fn kube_proxy_must_run_have_synced_and_have_the_mode() {
+    expect(&Facts::bare(Nftables, Observation::Absent), "kube-proxy", Block);
+    expect(&Facts::bare(Nftables, Observation::Unknown("why".into())), "kube-proxy", Unknown);
+    let unsynced = KubeProxy { sync: SyncState::Shared { last: None }, ..proxy(Iptables, "1.34.3", "") };
+    expect(&node(unsynced, Nftables), "kube-proxy", Block);
+    let mut flushed = plain();
+    flushed.assessment.programmed.clear();
+    expect(&flushed, "kube-proxy", Block);
+    for (release, yaml, target, status) in [
+        ("1.28.9", "", Nftables, Block),
+        ("1.30.1", "", Nftables, Block),
+        ("1.30.1", "featureGates: {NFTablesProxyMode: true}", Nftables, Pass),
+        ("1.31.0", "", Nftables, Pass),
+        ("1.39.0", "", Ipvs, Pass),
+        ("1.40.0", "", Ipvs, Block),
+        ("1.43.0", "featureGates: {KubeProxyIPVS: true}", Ipvs, Block),
+        ("", "", Nftables, Unknown),
+    ] {
+        expect(&node(proxy(Iptables, release, yaml), target), "kube-proxy", status);
+    }
+}
+
+#[test]
+fn a_replacement_needs_evidence_and_no_kube_proxy() {
+    for (name, rules_left, says, expected) in [
+        ("cilium_host", false, None, true),
+        ("cilium_host", true, None, false),
+        ("cilium_host", true, Some(true), true),
+        ("cilium_host", false, Some(false), false),
+        ("bpfin.cali", false, None, true),
+        ("vxlan.calico", false, None, false),
+        ("kube-dummy-if", false, None, true),
+        ("kube-bridge", false, None, false),
+    ] {
+        let mut facts = plain();
+        facts.assessment.snapshot.links = Source::Present(vec![link(name, "")]);
+        facts.assessment.programmed.retain(|_| rules_left);
+        facts.traffic.cilium_replaces = says;
+        assert_eq!(replacement(&facts), None);
+        facts.observation = Observation::Absent;
+        assert_eq!(replacement(&facts).is_some(), expected, "{name} {rules_left} {says:?}");
+    }
+}
+
+#[test]
+fn drift_is_an_edited_unset_leftover_or_doomed_mode() {
+    for (mode, defaulted) in [(Nftables, false), (Iptables, true)] {
+        let configured = Some(ConfiguredMode { mode, defaulted, file: None });
+        let facts = node(KubeProxy { configured, ..proxy(Iptables, "1.34.3", "") }, Nftables);
+        assert!(expect(&facts, "mode-drift", Warn).ends_with("mode: \"iptables\""));
+    }
+    let mut facts = plain();
+    facts.assessment.programmed.push(Plane { mode: Nftables, backend: Backend::Nft, family: Family::V4 });
+    expect(&facts, "mode-drift", Warn);
+    expect(&node(proxy(Ipvs, "1.34.3", ""), Nftables), "mode-drift", Warn);
+}
+
+#[test]
+fn a_bug_needs_its_release_mode_and_circumstance() {
+    let prefix = "detectLocalMode: InterfaceNamePrefix";
+    for (release, status) in
+        [("1.32.9", Block), ("1.33.5", Block), ("1.33.6", Pass), ("1.34.1", Block), ("1.35.0", Pass)]
+    {
+        expect(&node(proxy(Iptables, release, prefix), Nftables), "known-bugs", status);
+        expect(&node(proxy(Iptables, release, prefix), Ipvs), "known-bugs", Pass);
+        expect(&node(proxy(Iptables, release, ""), Nftables), "known-bugs", Pass);
+    }
+    for (release, status) in [("1.33.5", Warn), ("1.34.0", Pass)] {
+        let mut facts = node(proxy(Iptables, release, ""), Nftables);
+        facts.traffic.node_ports.health_checks.insert(32000);
+        expect(&facts, "known-bugs", status);
+    }
+}
+
+#[test]
+fn only_lost_masquerading_blocks() {
+    for (mode, yaml, status) in [
+        (Iptables, "iptables: {masqueradeAll: true}", Block),
+        (Iptables, "iptables: {masqueradeAll: true}\nnftables: {masqueradeAll: true}", Pass),
+        (Ipvs, "iptables: {masqueradeBit: 9}", Block),
+        (Iptables, "iptables: {minSyncPeriod: 10s}", Warn),
+        (Iptables, "nftables: {masqueradeAll: true}", Warn),
+        (Ipvs, "ipvs: {scheduler: mh}", Warn),
+        (Iptables, "ipvs: {scheduler: mh, strictARP: true}", Pass),
+    ] {
+        expect(&node(proxy(mode, "1.34.3", yaml), Nftables), "config-carry-over", status);
+    }
+    let mut by_flags = proxy(Ipvs, "1.34.3", "ipvs: {syncPeriod: 5s}");
+    by_flags.stored.as_mut().unwrap().as_flags = true;
+    assert!(
+        expect(&node(by_flags, Nftables), "config-carry-over", Warn).contains("--iptables-sync-period=5s")
+    );
+}
+
+#[test]
+fn loopback_blocks_on_each_sign_of_use_unless_it_is_relayed() {
+    let relay =
+        "featureGates: {KubeProxyNFTablesLocalhostNodePorts: true}\nnodePortAddresses: [primary, localhost]";
+    let signs: [fn(&mut Facts, u16); 2] = [
+        |facts, port| count(facts, "localhost_nps_accepted_pkts", u64::from(port == 31999)),
+        |facts, port| {
+            facts.traffic.mirrors.push(Mirror { file: "/a b".into(), host: "localhost".into(), port })
+        },
+    ];
+    for sign in signs {
+        for (release, yaml, port, status) in [
+            ("1.34.3", "", 31999, Block),
+            ("1.34.3", "", 5000, Pass),
+            ("1.37.0", relay, 31999, Pass),
+            ("1.36.0", relay, 31999, Block),
+        ] {
+            let mut facts = with_node_port(proxy(Iptables, release, yaml));
+            sign(&mut facts, port);
+            expect(&facts, "localhost-nodeports", status);
+        }
+    }
+    let mut facts = with_node_port(proxy(Iptables, "1.37.0", ""));
+    facts.traffic.mirror_problems.push("/etc/containerd/config.toml: bad".into());
+    expect(&facts, "localhost-nodeports", Unknown);
+    facts.traffic.flows.insert(("127.0.0.1:31999".parse().unwrap(), Protocol::Tcp), 1);
+    assert!(
+        expect(&facts, "localhost-nodeports", Block).contains("KubeProxyNFTablesLocalhostNodePorts: true")
+    );
+    expect(&facts, "nodeport-addresses", Pass);
+}
+
+#[test]
+fn a_dark_address_warns_when_idle_and_blocks_when_used() {
+    let mut facts = with_node_port(proxy(Iptables, "1.34.3", ""));
+    facts.traffic.node_ports.dark.insert("10.1.0.1".parse().unwrap());
+    expect(&facts, "nodeport-addresses", Warn);
+    facts.traffic.flows.insert(("10.244.0.1:31999".parse().unwrap(), Protocol::Tcp), 1);
+    expect(&facts, "nodeport-addresses", Block);
+}
+
+#[test]
+fn conntrack_needs_room_and_on_old_kernels_the_invalid_drop() {
+    let mut facts = plain();
+    for (entries, drop, insert_failed, status) in
+        [(95, 0, 0, Block), (75, 0, 0, Warn), (9, 3, 0, Warn), (74, 3, 3, Pass)]
+    {
+        let table = Statistics { entries, limit: 100, drop, insert_failed, ..Statistics::default() };
+        facts.assessment.snapshot.conntrack = Source::Present(table);
+        expect(&facts, "conntrack", status);
+    }
+    for (kernel, packets, status) in [("5.15", 4, Warn), ("5.15", 0, Pass), ("6.1", 4, Pass)] {
+        facts.traffic.kernel = Release::parse(kernel);
+        count(&mut facts, "ct_state_invalid_dropped_pkts", packets);
+        assert_eq!(expect(&facts, "conntrack", status).contains("tcpBeLiberal: true"), status == Warn);
+    }
+}
+
+#[test]
+fn the_gap_follows_the_measurements() {
+    let mut facts = plain();
+    for (services, status, gap) in [(1000, Pass, "about 2 s"), (5000, Warn, "about 46 s")] {
+        facts.traffic.services = services;
+        expect(&facts, "switch-gap", status);
+        assert!(on_a_move(&facts, gap::check).summary.contains(gap));
+    }
+}
