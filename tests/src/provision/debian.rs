@@ -10,6 +10,7 @@ type Packages = &'static [(&'static str, &'static str)];
 pub const NODE_TOOLS: Packages = &[
     ("ca-certificates", "update-ca-certificates"),
     ("conntrack", "conntrack"),
+    ("containernetworking-plugins", "/usr/lib/cni/portmap"),
     ("curl", "curl"),
     ("iproute2", "ip"),
     ("ipset", "ipset"),

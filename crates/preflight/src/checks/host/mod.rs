@@ -1,13 +1,42 @@
 //! Findings about the host: its kernel, programs and files.
 
-use proxyshift_model::Finding;
+mod boot;
+mod cni;
+mod kernel;
+mod neighbours;
+mod nft;
+mod static_pods;
+
+use std::path::Path;
+
+pub(super) use cni::references as cni_references;
+use proxyshift_model::{Form, Mode, printable};
 
 use super::Check;
-use crate::Facts;
+use crate::{Facts, shell};
 
-pub(super) const CHECKS: &[Check] = &[];
+pub(super) const CHECKS: &[Check] = &[
+    ("kernel-version", kernel::check),
+    ("nft-version", nft::check),
+    ("neighbours", neighbours::check),
+    ("static-pod-references", static_pods::check),
+];
 
-/// The part of `foreign-references` that lies in the CNI configuration.
-pub(super) fn cni_references(_facts: &Facts) -> Vec<Finding> {
-    Vec::new()
+fn leaves(facts: &Facts, mode: Mode) -> bool {
+    let serves = facts.observation.running_mode() == Some(mode)
+        || facts.serving().iter().any(|plane| plane.mode == mode);
+    serves && facts.target != mode
+}
+
+/// Most do, so one that is not there to ask is taken to.
+fn runs_in_a_pod(facts: &Facts) -> bool {
+    facts.proxy().and_then(|proxy| proxy.process.as_ref()).is_none_or(|process| process.form == Form::Pod)
+}
+
+fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy()).to_string()
+}
+
+fn quoted(path: &Path) -> String {
+    shell::word(&path.to_string_lossy())
 }

@@ -1,12 +1,119 @@
-use std::path::Path;
+//! The host's kernel, programs and files.
 
+pub(crate) mod cni;
+mod files;
+pub(crate) mod firewall;
+mod forwarding;
+mod kubelet;
+pub(crate) mod programs;
+
+use std::path::{Path, PathBuf};
+
+use ipnet::IpNet;
+use proxyshift_kernel::features::kernel_release;
+use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::{Mode, Observation};
+use serde_json::Value;
 
-#[derive(Debug, Default)]
-pub(crate) struct HostFacts {}
+use self::programs::{Nft, Surroundings};
+
+/// The error is a sentence that names what could not be read.
+pub(crate) type Read<T> = Result<T, String>;
+
+#[derive(Debug)]
+pub(crate) struct HostFacts {
+    pub kernel: Read<String>,
+    /// `None` when no kube-proxy runs.
+    pub surroundings: Option<Read<Surroundings>>,
+    pub nft: Nft,
+    pub static_pods: Vec<Read<(PathBuf, Value)>>,
+    pub networks: Vec<Read<cni::Network>>,
+    pub firewall: Read<firewall::BootFirewall>,
+    pub metallb: bool,
+    /// Read only when leaving ipvs mode.
+    pub forwards_at_boot: Option<Read<bool>>,
+    /// Likewise.
+    pub routes: Option<Read<Vec<IpNet>>>,
+}
+
+impl Default for HostFacts {
+    fn default() -> HostFacts {
+        HostFacts {
+            kernel: kernel_release().map_err(|error| error.to_string()),
+            surroundings: None,
+            nft: Nft::Absent,
+            static_pods: Vec::new(),
+            networks: Vec::new(),
+            firewall: Ok(Default::default()),
+            metallb: false,
+            forwards_at_boot: None,
+            routes: None,
+        }
+    }
+}
 
 impl HostFacts {
-    pub fn gather(_host_root: &Path, _target: Mode, _observation: &Observation) -> HostFacts {
-        HostFacts {}
+    /// `now` are the modes that serve.
+    pub fn gather(host_root: &Path, target: Mode, observation: &Observation, now: &[Mode]) -> HostFacts {
+        let uses_nft = target == Mode::Nftables || now.contains(&Mode::Nftables);
+        let leaves_ipvs = target != Mode::Ipvs && now.contains(&Mode::Ipvs);
+        let live = HostFacts {
+            surroundings: Surroundings::read(observation, uses_nft),
+            routes: leaves_ipvs.then(forwarding::routes),
+            ..HostFacts::default()
+        };
+        match ProcessView::of_root(host_root) {
+            Ok(root) => HostFacts {
+                nft: if target == Mode::Nftables { Nft::of_host(&root) } else { Nft::Absent },
+                static_pods: kubelet::static_pods(&root, &kubelet::arguments()),
+                networks: cni::networks(&root),
+                firewall: firewall::read(&root),
+                metallb: kubelet::runs_metallb(&root),
+                forwards_at_boot: leaves_ipvs.then(|| forwarding::is_on_at_boot(&root)),
+                ..live
+            },
+            Err(error) => {
+                let problem = files::unreadable(host_root, error);
+                HostFacts {
+                    nft: Nft::Untried(problem.clone()),
+                    static_pods: vec![Err(problem.clone())],
+                    networks: vec![Err(problem.clone())],
+                    firewall: Err(problem),
+                    ..live
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use std::fs;
+
+    use proxyshift_model::{KubeProxy, Release, SyncState};
+
+    use super::*;
+    use crate::Facts;
+
+    pub fn root_with(files: &[(&str, impl AsRef<[u8]>)]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for (name, contents) in files {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, contents).unwrap();
+        }
+        root
+    }
+
+    pub fn running(mode: Mode, release: &str) -> Observation {
+        let proxy = KubeProxy::new(mode, SyncState::Shared { last: None });
+        Observation::Running(Box::new(KubeProxy { release: Release::parse(release), ..proxy }))
+    }
+
+    /// A node with these files.
+    pub fn moving(from: Mode, to: Mode, files: &[(&str, impl AsRef<[u8]>)]) -> Facts {
+        let (root, observation) = (root_with(files), running(from, "1.34.3"));
+        let host = HostFacts::gather(root.path(), to, &observation, &[from]);
+        Facts { host, ..Facts::bare(to, observation) }
     }
 }

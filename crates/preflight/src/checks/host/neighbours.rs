@@ -1,0 +1,248 @@
+//! Programs on the node that depend on kube-proxy's mode.
+
+use ipnet::IpNet;
+use proxyshift_dataplane::{Neighbour, catalogue::IPVS_LINK};
+use proxyshift_kernel::ruleset::Table;
+use proxyshift_model::{Finding, Mode, ProxyConfig};
+
+use super::{boot, leaves};
+use crate::Facts;
+
+const FLANNELS_BIT: u8 = 14;
+
+pub(super) fn check(facts: &Facts) -> Finding {
+    let present = facts.assessment.neighbours();
+    let mut parts = vec![boot::flush_ruleset(facts), boot::forwarding(facts), service_routes(facts)];
+    if facts.is_move() {
+        parts.push(metallb(facts));
+        parts.extend(present.iter().map(|&neighbour| match neighbour {
+            Neighbour::CALICO => calico(facts),
+            Neighbour::AWS_VPC_CNI => aws(facts),
+            Neighbour::NODE_LOCAL_DNS => node_local_dns(facts),
+            Neighbour::FIREWALLD => firewalld(facts),
+            Neighbour::FLANNEL => flannel(facts),
+            _ => None,
+        }));
+    }
+    let snapshot = &facts.assessment.snapshot;
+    let unread = [snapshot.nftables.problem(), snapshot.legacy.problem(), snapshot.links.problem()];
+    parts.extend(unread.map(|problem| problem.map(Finding::unknown)));
+    parts.push(Some(
+        Finding::pass("").evidence(present.iter().map(|neighbour| format!("{neighbour} is here"))),
+    ));
+    Finding::combine(parts.into_iter().flatten(), "no known neighbour depends on the mode")
+}
+
+fn has_table(facts: &Facts, neighbour: Neighbour) -> bool {
+    facts.assessment.snapshot.tables().any(|table| Neighbour::of_table(&table.id) == Some(neighbour))
+}
+
+/// What the next kube-proxy will read.
+fn next_config(facts: &Facts) -> Option<&ProxyConfig> {
+    let proxy = facts.proxy()?;
+    proxy.stored.as_ref().map(|stored| &stored.config).or(proxy.config.as_ref())
+}
+
+fn calico(facts: &Facts) -> Option<Finding> {
+    let (on_nftables, to_nftables) = (has_table(facts, Neighbour::CALICO), facts.target == Mode::Nftables);
+    if on_nftables == to_nftables {
+        let restarts = facts.target == Mode::Ipvs || leaves(facts, Mode::Ipvs);
+        return restarts.then(|| Finding::warn("Calico's Felix restarts when kube-ipvs0 comes or goes"));
+    }
+    let (now, dataplane) = if to_nftables { ("iptables", "Nftables") } else { ("nftables", "Iptables") };
+    let fix = format!(
+        "# With NFTablesMode Auto (the default from Calico 3.32) Felix follows by itself. Otherwise, with 3.30 or\n\
+         # later, set NFTablesMode in the FelixConfiguration, or with the operator, for the whole cluster:\n\
+         kubectl patch installation default --type merge -p '{{\"spec\":{{\"calicoNetwork\":{{\"linuxDataplane\":\"{dataplane}\"}}}}}}'"
+    );
+    Some(
+        Finding::warn(format!("Calico writes {now} rules, and should change its dataplane with kube-proxy"))
+            .fix(fix),
+    )
+}
+
+fn aws(facts: &Facts) -> Option<Finding> {
+    const CHAIN: &str = "AWS-CONNMARK-CHAIN-0";
+    if facts.target != Mode::Nftables || has_table(facts, Neighbour::AWS_VPC_CNI) {
+        return None;
+    }
+    let marks = |table: &&Table| table.chains.contains_key(CHAIN);
+    let table = facts.assessment.snapshot.tables().find(marks)?;
+    Some(
+        Finding::block("the AWS VPC CNI would mark connections before they are translated, so pods on secondary ENIs lose Services")
+            .evidence([format!("{} has {CHAIN}, and there is no table ip aws-cni", table.id)])
+            .fix("# Upgrade the VPC CNI to 1.23.0 or later, on a host that uses iptables-nft. To list the versions:\n\
+                  aws eks describe-addon-versions --addon-name vpc-cni --query 'addons[].addonVersions[].addonVersion'"),
+    )
+}
+
+fn node_local_dns(facts: &Facts) -> Option<Finding> {
+    let addresses = facts.assessment.snapshot.link("nodelocaldns").map_or(&[][..], |link| &link.addresses);
+    let (summary, fix) = match facts.target {
+        Mode::Nftables => (
+            "NodeLocal DNSCache writes only iptables rules, and is not tested with nftables mode upstream",
+            "# Leave its -localip and the kubelet's clusterDNS as they are while you may still go back.\n\
+             # After the move, query each of its addresses from a pod, by UDP and by TCP.",
+        ),
+        Mode::Ipvs if addresses.iter().filter(|address| address.addr().is_ipv4()).count() > 1 => (
+            "NodeLocal DNSCache binds the kube-dns address, which ipvs mode takes for itself",
+            "# Keep only the link-local address in its -localip, and make that the kubelet's clusterDNS.",
+        ),
+        _ => return None,
+    };
+    Some(
+        Finding::warn(summary)
+            .evidence(addresses.iter().map(|address| format!("nodelocaldns has {address}")))
+            .fix(fix),
+    )
+}
+
+fn firewalld(facts: &Facts) -> Option<Finding> {
+    let pods = next_config(facts).map_or(&[][..], |config| &config.cluster_cidrs);
+    let trust: String = pods
+        .iter()
+        .map(|range| format!("firewall-cmd --permanent --zone=trusted --add-source={range}\n"))
+        .collect();
+    (facts.target == Mode::Nftables).then(|| {
+        Finding::warn("firewalld must admit Service traffic itself, since nftables mode accepts nothing on its behalf").fix(format!(
+            "# For the default NodePort range. A reload can remove hostPort rules until their pods restart.\n\
+             {trust}firewall-cmd --permanent --add-port=30000-32767/tcp --add-port=30000-32767/udp\nfirewall-cmd --reload"
+        ))
+    })
+}
+
+fn flannel(facts: &Facts) -> Option<Finding> {
+    let config = next_config(facts)?;
+    let (section, settings) = match facts.target {
+        Mode::Nftables => ("nftables", config.nftables),
+        Mode::Iptables | Mode::Ipvs => ("iptables", config.iptables),
+    };
+    (settings.masquerade_bit != FLANNELS_BIT).then(|| {
+        Finding::warn(format!(
+            "Flannel knows only masquerade bit {FLANNELS_BIT}, and {} mode would use {}",
+            facts.target, settings.masquerade_bit
+        ))
+        .fix(format!("# In kube-proxy's configuration:\n{section}:\n  masqueradeBit: {FLANNELS_BIT}"))
+    })
+}
+
+fn metallb(facts: &Facts) -> Option<Finding> {
+    if !facts.host.metallb || next_config(facts).is_some_and(|config| config.strict_arp) {
+        return None;
+    }
+    if facts.target == Mode::Ipvs {
+        let summary = "without strictARP, every node in ipvs mode answers ARP for MetalLB's addresses";
+        return Some(
+            Finding::warn(summary).fix("# In kube-proxy's configuration:\nipvs:\n  strictARP: true"),
+        );
+    }
+    leaves(facts, Mode::Ipvs).then(|| {
+        Finding::warn("this node answers ARP for all of MetalLB's addresses now, and afterwards only for those that its speaker announces")
+            .fix("# Each pool in use needs an advertisement:\nkubectl get ipaddresspools,l2advertisements,bgpadvertisements -A")
+    })
+}
+
+fn service_routes(facts: &Facts) -> Option<Finding> {
+    let routes = match facts.host.routes.as_ref()? {
+        Ok(routes) => IpNet::aggregate(routes),
+        Err(problem) => return Some(Finding::unknown(problem)),
+    };
+    let addresses = facts
+        .assessment
+        .snapshot
+        .link(IPVS_LINK)?
+        .addresses
+        .iter()
+        .filter(|address| address.prefix_len() == address.max_prefix_len());
+    let unrouted: Vec<_> =
+        addresses.filter(|address| !routes.iter().any(|route| route.contains(*address))).collect();
+    (!unrouted.is_empty()).then(|| {
+        Finding::warn("Service addresses stop being local, and the host's own processes have no route to them")
+            .evidence(unrouted.iter().map(|address| format!("the main routing table has no route to {}", address.addr())))
+            .fix("# Add a lasting route to the Service range by the uplink; its gateway never sees the packets. The range:\nkubectl get servicecidrs")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proxyshift_kernel::{Source, links::Link, ruleset::TableId};
+    use proxyshift_model::{Backend, Family, Mode::*, Observation, Severity::*};
+
+    use super::*;
+    use crate::facts::host::tests::{moving, running};
+
+    fn link(name: &str, addresses: &[&str]) -> Source<Vec<Link>> {
+        let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
+        Source::Present(vec![Link { name: name.into(), addresses, ..Link::default() }])
+    }
+
+    fn configure(facts: &mut Facts, yaml: &str) {
+        let Observation::Running(proxy) = &mut facts.observation else { unreachable!() };
+        let file =
+            format!("apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n{yaml}");
+        proxy.config = Some(ProxyConfig::from_file(file.as_bytes()).unwrap());
+    }
+
+    #[test]
+    fn neighbours_are_judged_by_their_tables_and_the_direction() {
+        for (from, to, objects, config, expected) in [
+            (Iptables, Nftables, "nat/cali-PREROUTING", "", Warn),
+            (Iptables, Nftables, "calico/c", "", Pass),
+            (Ipvs, Nftables, "calico/c", "", Warn),
+            (Nftables, Iptables, "calico/c", "", Warn),
+            (Iptables, Nftables, "nat/AWS-CONNMARK-CHAIN-0", "", Block),
+            (Iptables, Nftables, "nat/AWS-CONNMARK-CHAIN-0 aws-cni/c", "", Pass),
+            (Ipvs, Iptables, "nat/AWS-CONNMARK-CHAIN-0", "", Pass),
+            (Iptables, Nftables, "firewalld/c", "", Warn),
+            (Nftables, Iptables, "firewalld/c", "", Pass),
+            (Iptables, Nftables, "nat/FLANNEL-POSTRTG", "nftables: {masqueradeBit: 12}", Warn),
+            (Iptables, Nftables, "nat/FLANNEL-POSTRTG", "", Pass),
+        ] {
+            let tables =
+                objects.split(' ').filter_map(|object| object.split_once('/')).map(|(name, chain)| Table {
+                    chains: [(chain.to_owned(), Default::default())].into(),
+                    ..Table::new(TableId::new(Backend::Nft, Family::V4, name))
+                });
+            let mut facts = Facts::bare(to, running(from, "1.34.3"));
+            facts.assessment.snapshot.nftables = Source::Present(tables.collect());
+            configure(&mut facts, config);
+            assert_eq!(check(&facts).status, expected, "{objects} from {from} to {to}");
+        }
+    }
+
+    #[test]
+    fn the_dns_cache_must_leave_the_kube_dns_address_to_ipvs() {
+        let both = ["169.254.20.10/32", "10.96.0.10/32"];
+        for (to, addresses, expected) in
+            [(Ipvs, &both[..], Warn), (Ipvs, &both[..1], Pass), (Nftables, &both, Warn)]
+        {
+            let mut facts = Facts::bare(to, running(Iptables, "1.34.3"));
+            facts.assessment.snapshot.links = link("nodelocaldns", addresses);
+            assert_eq!(check(&facts).status, expected, "{to} {addresses:?}");
+        }
+    }
+
+    #[test]
+    fn metallb_matters_only_around_ipvs_without_strict_arp() {
+        for (from, to, strict, warns) in [
+            (Ipvs, Nftables, false, true),
+            (Ipvs, Nftables, true, false),
+            (Nftables, Ipvs, false, true),
+            (Iptables, Nftables, false, false),
+        ] {
+            let mut facts = moving(from, to, &[("var/log/pods/metallb-system_speaker-x_1/0.log", "")]);
+            configure(&mut facts, &format!("ipvs: {{strictARP: {strict}}}"));
+            assert_eq!(metallb(&facts).is_some(), warns, "{from} to {to}");
+        }
+    }
+
+    #[test]
+    fn service_addresses_need_a_route() {
+        for (route, expected) in [("0.0.0.0/0", Pass), ("10.96.0.0/12", Pass), ("192.168.0.0/16", Warn)] {
+            let mut facts = Facts::bare(Nftables, running(Ipvs, "1.34.3"));
+            facts.assessment.snapshot.links = link(IPVS_LINK, &["10.96.0.1/32"]);
+            facts.host.routes = Some(Ok(vec![route.parse().unwrap()]));
+            assert_eq!(check(&facts).status, expected, "{route}");
+        }
+    }
+}

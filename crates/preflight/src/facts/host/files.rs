@@ -1,0 +1,71 @@
+//! Files of the host, where a missing one is no error.
+
+use std::{
+    fmt::Display,
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
+
+use proxyshift_kube_proxy::ProcessView;
+use proxyshift_model::{clipped, printable};
+use serde_json::Value;
+
+use super::Read;
+
+const MOST_ENTRIES: usize = 1000;
+
+pub(super) fn unreadable(path: &Path, cause: impl Display) -> String {
+    let cause = clipped(cause.to_string().lines().next().unwrap_or_default(), 200);
+    format!("cannot read {}: {}", printable(&path.to_string_lossy()), printable(&cause))
+}
+
+fn if_present<T>(path: &Path, result: io::Result<T>) -> Read<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some).map_err(|error| unreadable(path, error)),
+    }
+}
+
+/// Where we reach a path that is absolute in `root`, and free of symlinks.
+pub(super) fn outside(root: &ProcessView, path: &Path) -> PathBuf {
+    root.root().join(path.strip_prefix("/").unwrap_or(path))
+}
+
+pub(super) fn is_file(root: &ProcessView, path: &Path) -> bool {
+    root.resolve(path).is_ok_and(|found| outside(root, &found.path).is_file())
+}
+
+/// Sorted by name.
+pub(super) fn list(root: &ProcessView, directory: impl AsRef<Path>) -> Read<Vec<PathBuf>> {
+    let directory = directory.as_ref();
+    let names = if_present(directory, root.list(directory))?.unwrap_or_default();
+    if names.len() > MOST_ENTRIES {
+        return Err(unreadable(directory, format!("it has more than {MOST_ENTRIES} entries")));
+    }
+    Ok(names.into_iter().map(|name| directory.join(name)).collect())
+}
+
+/// Whether a name leads to something that holds no text, such as a directory or `/dev/null`.
+pub(super) fn is_special(root: &ProcessView, path: &Path) -> bool {
+    root.resolve(path).is_ok_and(|found| !outside(root, &found.path).is_file())
+}
+
+pub(super) fn text(root: &ProcessView, path: &Path) -> Read<Option<String>> {
+    if is_special(root, path) {
+        return Ok(None);
+    }
+    let file = if_present(path, root.read(path))?;
+    Ok(file.map(|(bytes, _)| String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// The first document of a YAML or JSON file.
+pub(super) fn document(root: &ProcessView, path: &Path) -> Read<Option<Value>> {
+    let Some((bytes, _)) = if_present(path, root.read(path))? else { return Ok(None) };
+    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+    let first = serde_saphyr::read_with_options(&mut &bytes[..], options).next();
+    first.ok_or_else(|| unreadable(path, "it is empty"))?.map(Some).map_err(|error| unreadable(path, error))
+}
+
+pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|wanted| found == *wanted))
+}

@@ -1,0 +1,129 @@
+//! The kubelet's static pods, found as it finds them.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use proxyshift_kube_proxy::ProcessView;
+use proxyshift_model::Flags;
+use serde_json::Value;
+
+use super::{Read, files};
+
+const USUAL_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+/// kubeadm's, and that of k3s, whose kubelet has no command line.
+const USUAL_DIRECTORIES: [&str; 2] =
+    ["/etc/kubernetes/manifests", "/var/lib/rancher/k3s/agent/pod-manifests"];
+
+/// The command line of the kubelet in our network namespace; empty if there is none.
+pub(super) fn arguments() -> Vec<String> {
+    use std::os::unix::fs::MetadataExt;
+    let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
+    let ours = network(Path::new("/proc/thread-self"));
+    let is_kubelet = |process: &PathBuf| {
+        fs::read(process.join("comm")).is_ok_and(|name| name == b"kubelet\n")
+            && process.metadata().is_ok_and(|owner| owner.uid() == 0)
+            && network(process) == ours
+    };
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    let line = processes.filter(is_kubelet).find_map(|process| fs::read(process.join("cmdline")).ok());
+    String::from_utf8_lossy(&line.unwrap_or_default()).split_terminator('\0').map(str::to_owned).collect()
+}
+
+pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<(PathBuf, Value)>> {
+    let mut pods = Vec::new();
+    let configured = configured_path(root, arguments).unwrap_or_else(|problem| {
+        pods.push(Err(problem));
+        None
+    });
+    for place in configured.map_or(USUAL_DIRECTORIES.map(PathBuf::from).into(), |path| vec![path]) {
+        match manifests(root, place) {
+            Ok(paths) => pods.extend(paths.into_iter().filter_map(|path| pod(root, path).transpose())),
+            Err(problem) => pods.push(Err(problem)),
+        }
+    }
+    pods
+}
+
+/// The flag wins over drop-in files, and those over the configuration file.
+fn configured_path(root: &ProcessView, arguments: &[String]) -> Read<Option<PathBuf>> {
+    let flags = Flags::parse(arguments);
+    let flag = |name| flags.value(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(path) = flag("pod-manifest-path") {
+        return Ok(Some(path));
+    }
+    let mut configs = Vec::from_iter(flag("config").or(arguments.is_empty().then(|| USUAL_CONFIG.into())));
+    if let Some(directory) = flag("config-dir") {
+        configs.extend(
+            files::list(root, directory)?.into_iter().filter(|path| files::has_extension(path, &["conf"])),
+        );
+    }
+    for config in configs.iter().rev() {
+        if let Some(path) = files::document(root, config)?.unwrap_or_default()["staticPodPath"].as_str() {
+            return Ok(config.parent().filter(|_| !path.is_empty()).map(|directory| directory.join(path)));
+        }
+    }
+    Ok(None)
+}
+
+fn manifests(root: &ProcessView, place: PathBuf) -> Read<Vec<PathBuf>> {
+    if files::is_file(root, &place) {
+        return Ok(vec![place]);
+    }
+    let is_hidden =
+        |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    let mut paths = files::list(root, place)?;
+    paths.retain(|path| !is_hidden(path) && !files::is_special(root, path));
+    Ok(paths)
+}
+
+fn pod(root: &ProcessView, path: PathBuf) -> Read<Option<(PathBuf, Value)>> {
+    match files::document(root, &path)? {
+        Some(pod) if pod["kind"] != "Pod" || !pod["spec"]["containers"].is_array() => {
+            Err(files::unreadable(&path, "it is not a Pod with containers"))
+        }
+        pod => Ok(pod.map(|pod| (path, pod))),
+    }
+}
+
+/// MetalLB keeps nothing in the kernel, but each pod has a directory `NAMESPACE_NAME_UID` for its logs.
+pub(super) fn runs_metallb(root: &ProcessView) -> bool {
+    let pods = root.list(Path::new("/var/log/pods")).unwrap_or_default();
+    pods.iter()
+        .map(|name| name.to_string_lossy())
+        .any(|name| name.contains("metallb") && name.contains("speaker"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::tests::root_with, *};
+
+    #[test]
+    fn the_directory_is_the_one_that_the_kubelet_reads() {
+        let pod = "{kind: Pod, spec: {containers: []}}";
+        let root = root_with(&[
+            ("var/lib/kubelet/config.yaml", "staticPodPath: /usual"),
+            ("k/config", r#"{"staticPodPath": "relative"}"#),
+            ("k/d/10.conf", "staticPodPath: /dropped"),
+            ("k/d/20.conf.old", "staticPodPath: /usual"),
+            ("usual/p", pod),
+            ("k/relative/p", pod),
+            ("dropped/p", pod),
+            ("etc/kubernetes/manifests/p", pod),
+        ]);
+        let root = ProcessView::of_root(root.path()).unwrap();
+        for (line, expected) in [
+            ("", "/usual/p"),
+            ("kubelet", "/etc/kubernetes/manifests/p"),
+            ("kubelet --config /k/config", "/k/relative/p"),
+            ("kubelet --config=/k/config --config-dir=/k/d", "/dropped/p"),
+            ("kubelet --config=/k/config --pod-manifest-path=/usual/p", "/usual/p"),
+        ] {
+            let arguments: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
+            let found: Vec<_> =
+                static_pods(&root, &arguments).into_iter().map(|pod| pod.unwrap().0).collect();
+            assert_eq!(found, [Path::new(expected)], "{line}");
+        }
+    }
+}
