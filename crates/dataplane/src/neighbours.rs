@@ -33,7 +33,7 @@ const KNOWN: [Names; 22] = [
         ["cali-*", "calico calico-arp", "cali40* cali60*", "vxlan.calico vxlan-v6.calico bpfin.cali"],
     ),
     names(Neighbour::CILIUM, ["CILIUM_* OLD_CILIUM_*", "", "cilium_*", "cilium_*"]),
-    names(Neighbour("Flannel"), ["FLANNEL-*", "flannel-ipv4 flannel-ipv6", "", "flannel.* flannel-*"]),
+    names(Neighbour::FLANNEL, ["FLANNEL-*", "flannel-ipv4 flannel-ipv6", "", "flannel.* flannel-*"]),
     names(
         Neighbour::KUBE_ROUTER,
         [
@@ -69,6 +69,7 @@ impl Neighbour {
     pub const KUBELET: Neighbour = Neighbour("kubelet");
     pub const CALICO: Neighbour = Neighbour("Calico");
     pub const CILIUM: Neighbour = Neighbour("Cilium");
+    pub const FLANNEL: Neighbour = Neighbour("Flannel");
     pub const KUBE_ROUTER: Neighbour = Neighbour("kube-router");
     pub const AWS_VPC_CNI: Neighbour = Neighbour("AWS VPC CNI");
     pub const NODE_LOCAL_DNS: Neighbour = Neighbour("NodeLocal DNSCache");

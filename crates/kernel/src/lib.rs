@@ -2,6 +2,7 @@
 //!
 //! Reading changes nothing: no table is created and no counter is reset.
 
+pub mod confined;
 pub mod conntrack;
 pub mod features;
 pub mod ipset;
