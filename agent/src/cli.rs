@@ -5,10 +5,11 @@ use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
 
 use crate::{
-    commands::{check, cleanup, explain, inspect, restore},
+    commands::{check, cleanup, explain, inspect, migrate, restore, routes},
     daemon,
     exit::Exit,
     host::Host,
+    switching::Switching,
     terminal::Format,
 };
 
@@ -16,6 +17,7 @@ const EXAMPLES: &str = "\
 Examples:
   proxyshift inspect              what is on this node, and whose it is
   proxyshift check                whether it can move to nftables mode
+  proxyshift migrate              move it, without losing a connection
   proxyshift cleanup              what an earlier mode left behind
   proxyshift cleanup --apply      remove it
   proxyshift restore              put it back
@@ -71,6 +73,8 @@ enum Command {
     /// Show kube-proxy's modes, every owner's objects, and residue. Changes nothing
     #[command(after_help = inspect::EXAMPLES)]
     Inspect(inspect::Args),
+    /// Show where each hooked mode sends Service traffic, decoded from the kernel. Changes nothing
+    Routes,
     /// Say whether this node can move, what would break, and the fix. Changes nothing
     #[command(after_help = check::EXAMPLES)]
     Check(check::Args),
@@ -83,6 +87,15 @@ enum Command {
     /// Undo a cleanup
     #[command(after_help = restore::EXAMPLES)]
     Restore(restore::Args),
+    /// Change kube-proxy's mode without losing a connection
+    #[command(after_help = migrate::EXAMPLES)]
+    Migrate(migrate::Args),
+    /// Hand over again, back to the mode before the last handover
+    #[command(after_help = "Example:\n  proxyshift rollback --exec /usr/local/sbin/restart-kube-proxy")]
+    Rollback(migrate::Common),
+    /// Turn a running or interrupted handover back
+    #[command(after_help = "Example:\n  proxyshift abort")]
+    Abort(Switching),
     /// Run the daemon: requests from the Node's annotation, and metrics
     #[command(
         after_help = "Examples:\n  proxyshift agent --node-name worker-1\n  proxyshift agent --standalone --listen 127.0.0.1:19249"
@@ -96,10 +109,14 @@ impl Cli {
         let (host, format) = (Host { state: StateDir::new(self.state_dir), finder }, self.output);
         let result = match self.command {
             Command::Inspect(args) => inspect::run(&host, &args, format),
+            Command::Routes => routes::run(&host, format),
             Command::Check(args) => check::run(&host, &args, format),
             Command::Explain(args) => explain::run(&args, format),
             Command::Cleanup(args) => cleanup::run(&host, args, format),
             Command::Restore(args) => restore::run(&host, &args, format),
+            Command::Migrate(args) => migrate::migrate(&host, &args, format),
+            Command::Rollback(args) => migrate::rollback(&host, &args, format),
+            Command::Abort(switching) => migrate::abort(&host, &switching, format),
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
         };
         result.unwrap_or_else(|error| {

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 /// The exit codes, apart from 2, which the argument parser gives for wrong usage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
     Done = 0,
     /// Blocked, refused, failed or rolled back, or a cleanup that had to keep something.
@@ -11,10 +11,9 @@ pub enum Exit {
 
 impl Exit {
     pub fn of_error(error: &anyhow::Error) -> Exit {
-        match error.downcast_ref() {
-            Some(proxyshift_cleanup::Error::Unchecked(_)) => Exit::CouldNotCheck,
-            _ => Exit::NotDone,
-        }
+        let unchecked = matches!(error.downcast_ref(), Some(proxyshift_cleanup::Error::Unchecked(_)))
+            || matches!(error.downcast_ref(), Some(proxyshift_handover::Error::Unchecked(_)));
+        if unchecked { Exit::CouldNotCheck } else { Exit::NotDone }
     }
 }
 

@@ -6,9 +6,9 @@ use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::Assessment;
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Finder;
-use proxyshift_model::{Mode, Observation, Preflight, ResidueCount};
+use proxyshift_model::{Declared, Mode, Observation, Preflight, ResidueCount};
 use proxyshift_preflight::{Facts, judge};
-use proxyshift_state::StateDir;
+use proxyshift_state::{Lock, StateDir};
 
 #[derive(Clone)]
 pub struct Host {
@@ -47,6 +47,33 @@ impl Host {
     pub fn facts(&self, target: Mode, observation: Observation) -> Facts {
         let assessment = Assessment::read(&self.finder.host_root, &observation, &[]);
         Facts::gather(&self.finder.host_root, target, observation, assessment)
+    }
+
+    /// The node's lock, unless a handover is unfinished: its old rules may be the way back.
+    pub fn lock_for_cleanup(&self) -> Result<Lock, proxyshift_cleanup::Error> {
+        let lock = self.state.lock()?;
+        let unchecked =
+            |error: proxyshift_handover::Error| proxyshift_cleanup::Error::Unchecked(error.to_string());
+        if let Some(handover) = proxyshift_handover::pending(&self.state).map_err(unchecked)? {
+            return Err(proxyshift_cleanup::Error::Refused(handover.to_string()));
+        }
+        proxyshift_handover::drain().map_err(unchecked)?;
+        Ok(lock)
+    }
+
+    /// What a crash left unfinished, in words.
+    pub fn interrupted(&self) -> Option<String> {
+        match proxyshift_handover::pending(&self.state) {
+            Ok(handover) => handover
+                .map(|handover| handover.to_string())
+                .or_else(|| self.with_cleaner(|cleaner| cleaner.interrupted())),
+            Err(error) => Some(error.to_string()),
+        }
+    }
+
+    /// What the API says this node should route. The error says why it could not be asked.
+    pub fn declared(&self) -> Result<Declared, String> {
+        Err("no API server is configured".to_owned())
     }
 
     pub fn with_cleaner<T>(&self, work: impl FnOnce(&Cleaner<'_>) -> T) -> T {

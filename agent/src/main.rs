@@ -6,6 +6,7 @@ mod daemon;
 mod exit;
 mod host;
 mod requests;
+mod switching;
 mod terminal;
 
 use std::process::ExitCode;

@@ -50,8 +50,8 @@ pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
             message: cleanup::previewed(&plan),
             summary: summary(&plan),
         }),
-        Action::Cleanup => cleaner.apply(&host.state.lock()?, &selection).map(|done| cleaned(&done)),
-        Action::Restore => cleaner.restore(&host.state.lock()?, None).map(|done| Outcome {
+        Action::Cleanup => cleaner.apply(&host.lock_for_cleanup()?, &selection).map(|done| cleaned(&done)),
+        Action::Restore => cleaner.restore(&host.lock_for_cleanup()?, None).map(|done| Outcome {
             phase: Phase::Succeeded,
             message: restore::restored(&done),
             summary: json!({ "backup": done.backup, "restored": done.restored }),
@@ -79,6 +79,6 @@ fn cleaned(done: &Cleanup) -> Outcome {
 }
 
 fn summary(plan: &Plan) -> Value {
-    let kept: Vec<String> = cleanup::kept_lines(plan).into_iter().take(KEPT_SHOWN).collect();
+    let kept: Vec<String> = plan.kept_lines().into_iter().take(KEPT_SHOWN).collect();
     json!({ "remove": plan.remove.len(), "keep": plan.keep.len(), "totals": cleanup::totals(plan), "kept": kept, "cautions": plan.cautions })
 }

@@ -75,6 +75,11 @@ impl Page {
         table.lines().zip(styles).for_each(|(line, style)| self.line(style, line.trim_end()));
     }
 
+    /// On standard error, for when standard output is a program's.
+    pub fn show_aside(self) {
+        let _ = anstream::stderr().write_all(self.0.as_bytes());
+    }
+
     pub fn show(self) {
         // A reader that has gone, such as `head`, is no reason to fail.
         let _ = anstream::stdout().write_all(self.0.as_bytes());

@@ -1,5 +1,3 @@
-use std::collections::BTreeMap;
-
 use proxyshift_cleanup::{Cleanup, Plan, Selection};
 use proxyshift_model::{Mode, counted};
 use serde_json::{Value, json};
@@ -44,7 +42,7 @@ pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
         behind_standby: false,
     };
     let done = host.with_cleaner(|cleaner| match args.apply {
-        true => cleaner.apply(&host.state.lock()?, &selection),
+        true => cleaner.apply(&host.lock_for_cleanup()?, &selection),
         false => cleaner.plan(&selection).map(|plan| Cleanup { plan, ..Cleanup::default() }),
     })?;
     let plan = &done.plan;
@@ -62,8 +60,7 @@ pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
     format.print(json, |page| {
         describe(page, plan, if args.apply { "REMOVED" } else { "TO REMOVE" }, args.list);
         plan.cautions.iter().for_each(|caution| page.line(WARN, format!("Caution: {caution}.")));
-        host.with_cleaner(|cleaner| cleaner.interrupted())
-            .inspect(|note| page.line(WARN, format!("Note: {note}.")));
+        host.interrupted().inspect(|note| page.line(WARN, format!("Note: {note}.")));
         let style = if plan.keep.is_empty() { GOOD } else { WARN };
         page.line(style, if args.apply { applied(&done) } else { previewed(plan) });
         match &done.backup {
@@ -104,25 +101,10 @@ fn describe(page: &mut Page, plan: &Plan, heading: &str, every_object: bool) {
             true => {
                 plan.keep.iter().for_each(|kept| page.line(WARN, format!("{}: {}", kept.object, kept.reason)))
             }
-            false => kept_lines(plan).into_iter().for_each(|line| page.line(WARN, line)),
+            false => plan.kept_lines().into_iter().for_each(|line| page.line(WARN, line)),
         }
         page.gap();
     }
-}
-
-/// One line for each reason, the rarest first: those name the holders, and the rest follow from them.
-pub fn kept_lines(plan: &Plan) -> Vec<String> {
-    let mut by_reason: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for kept in &plan.keep {
-        by_reason.entry((kept.object.place(), &kept.reason)).or_default().push(&kept.object);
-    }
-    let mut groups: Vec<_> = by_reason.into_iter().collect();
-    groups.sort_by_key(|(_, objects)| (objects.len(), objects[0].kind()));
-    let line = |((_, reason), objects): ((_, &String), Vec<_>)| match &objects[..] {
-        [first, _, ..] => format!("{first}, and {} more: {reason}", objects.len() - 1),
-        _ => objects.iter().map(|object| format!("{object}: {reason}")).collect(),
-    };
-    groups.into_iter().map(line).collect()
 }
 
 pub fn totals(plan: &Plan) -> Value {
@@ -149,7 +131,7 @@ fn summarize(verb: &str, plan: &Plan, also: &str) -> String {
         0 => "Nothing to remove".to_owned(),
         count => format!("{verb} {}{also}", counted(count, "object")),
     };
-    match kept_lines(plan).first() {
+    match plan.kept_lines().first() {
         None => format!("{removed}."),
         Some(first) => format!("{removed}; {} must stay ({first}).", plan.keep.len()),
     }

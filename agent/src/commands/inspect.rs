@@ -25,7 +25,7 @@ pub struct Args {
 pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
     let observation = host.finder.observe();
     let assessment = Assessment::read(&host.finder.host_root, &observation, &args.exclusions.exclude_cidrs);
-    let interrupted = host.with_cleaner(|cleaner| cleaner.interrupted());
+    let interrupted = host.interrupted();
     format.print(
         || {
             let mut report = to_json(&observation, &assessment);

@@ -4,7 +4,9 @@ pub mod check;
 pub mod cleanup;
 pub mod explain;
 pub mod inspect;
+pub mod migrate;
 pub mod restore;
+pub mod routes;
 
 use ipnet::IpNet;
 

@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
-    let lock = host.state.lock()?;
+    let lock = host.lock_for_cleanup()?;
     let done = host.with_cleaner(|cleaner| cleaner.restore(&lock, args.id.as_deref()))?;
     format.print(
         || json!({ "backup": done.backup, "restored": done.restored, "totals": super::cleanup::totals(&done.plan) }),

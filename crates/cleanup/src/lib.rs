@@ -18,6 +18,6 @@ mod restore;
 pub use authority::Selection;
 pub use cleaner::{Cleaner, Cleanup};
 pub use error::Error;
-pub use flows::delete_misdirected;
+
 pub use plan::{Kept, Plan, Removal};
 pub use restore::Restoration;

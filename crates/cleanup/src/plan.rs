@@ -92,6 +92,21 @@ impl Plan {
         self.remove.iter().map(|removal| &removal.object)
     }
 
+    /// One line for each reason, the rarest first: those name the holders, and the rest follow from them.
+    pub fn kept_lines(&self) -> Vec<String> {
+        let mut by_reason: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for kept in &self.keep {
+            by_reason.entry((kept.object.place(), &kept.reason)).or_default().push(&kept.object);
+        }
+        let mut groups: Vec<_> = by_reason.into_iter().collect();
+        groups.sort_by_key(|(_, objects)| (objects.len(), objects[0].kind()));
+        let line = |((_, reason), objects): ((_, &String), Vec<_>)| match &objects[..] {
+            [first, _, ..] => format!("{first}, and {} more: {reason}", objects.len() - 1),
+            _ => objects.iter().map(|object| format!("{object}: {reason}")).collect(),
+        };
+        groups.into_iter().map(line).collect()
+    }
+
     /// How many objects of each kind go, by mode and place.
     pub fn totals(&self) -> BTreeMap<(Mode, &'static str), BTreeMap<ObjectKind, usize>> {
         let mut totals: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();

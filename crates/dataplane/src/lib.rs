@@ -1,6 +1,7 @@
 //! What kube-proxy owns in a snapshot of the kernel, which of that is residue, and what it routes.
 
 pub mod catalogue;
+pub mod flows;
 pub mod routes;
 pub mod walk;
 
@@ -10,6 +11,7 @@ mod inventory;
 mod neighbours;
 mod object;
 mod ownership;
+mod parity;
 mod scope;
 mod standing;
 
@@ -18,5 +20,6 @@ pub use assessment::Assessment;
 pub use inventory::{Holding, Owner, inventory};
 pub use neighbours::Neighbour;
 pub use object::{Object, Owned, Plane, Standing};
+pub use parity::{Comparison, Parity};
 pub use scope::Summary;
 pub use standing::Live;

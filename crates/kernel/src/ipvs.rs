@@ -19,6 +19,7 @@ const NEW_SERVICE: u8 = 1;
 const DELETE_SERVICE: u8 = 3;
 const GET_SERVICE: u8 = 4;
 const NEW_DESTINATION: u8 = 5;
+const DELETE_DESTINATION: u8 = 7;
 const GET_DESTINATION: u8 = 8;
 
 const SERVICE: u16 = 1;
@@ -146,13 +147,40 @@ impl Connection {
                 out.ne32(8, server.timeout).ne32(9, server.netmask);
                 server.persistence_engine.iter().fold(out, |out, engine| out.name(11, engine))
             });
-            for real in &server.real_servers {
-                self.begin(&mut requests, NEW_DESTINATION, 0)
-                    .nest(SERVICE, |out| identify(out, server.listener))
-                    .nest(DESTINATION, |out| describe(out, real));
-            }
+            self.about_real_servers(&mut requests, NEW_DESTINATION, server);
         }
         self.socket.execute_all("create a virtual server", &requests, &[Errno::EEXIST])
+    }
+
+    pub fn exists(&mut self, listener: Listener) -> Result<bool, Error> {
+        let mut request = Messages::default();
+        self.begin(&mut request, GET_SERVICE, 0).nest(SERVICE, |out| identify(out, listener));
+        match self.socket.get("find a virtual server", &request) {
+            Err(error) if error.errno() == Some(Errno::ESRCH) => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    /// Adds the listed real servers to those of the virtual servers that still exist.
+    pub fn add_real_servers(&mut self, servers: &[VirtualServer]) -> Result<(), Error> {
+        let mut requests = Messages::default();
+        servers.iter().for_each(|server| self.about_real_servers(&mut requests, NEW_DESTINATION, server));
+        self.socket.execute_all("add a real server", &requests, &[Errno::EEXIST, Errno::ESRCH])
+    }
+
+    /// Deletes only the listed real servers. With `expire_nodest_conn`, their connections go too.
+    pub fn delete_real_servers(&mut self, servers: &[VirtualServer]) -> Result<(), Error> {
+        let mut requests = Messages::default();
+        servers.iter().for_each(|server| self.about_real_servers(&mut requests, DELETE_DESTINATION, server));
+        self.socket.execute_all("delete a real server", &requests, &[Errno::ENOENT, Errno::ESRCH])
+    }
+
+    fn about_real_servers(&self, requests: &mut Messages, command: u8, server: &VirtualServer) {
+        for real in &server.real_servers {
+            self.begin(requests, command, 0)
+                .nest(SERVICE, |out| identify(out, server.listener))
+                .nest(DESTINATION, |out| describe(out, real));
+        }
     }
 
     fn begin<'a>(&self, messages: &'a mut Messages, command: u8, flags: u16) -> &'a mut Messages {

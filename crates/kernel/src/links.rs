@@ -128,7 +128,7 @@ pub(crate) fn request(kind: u16, flags: u16, message: &impl Emitable) -> Message
     requests
 }
 
-fn append(requests: &mut Messages, kind: u16, flags: u16, message: &impl Emitable) {
+pub(crate) fn append(requests: &mut Messages, kind: u16, flags: u16, message: &impl Emitable) {
     let mut bytes = vec![0; message.buffer_len()];
     message.emit(&mut bytes);
     requests.begin(kind, flags, &bytes);

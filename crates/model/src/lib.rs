@@ -1,6 +1,7 @@
 //! Plain data that every other crate shares. Nothing here touches a node or a cluster.
 
 mod config;
+mod declared;
 mod finding;
 mod mode;
 mod net;
@@ -12,7 +13,10 @@ mod service_map;
 mod status;
 mod text;
 
-pub use config::{ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig, Setting, Translation};
+pub use config::{
+    ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig, Setting, Translation,
+};
+pub use declared::{Declared, DeclaredEndpoint, DeclaredRoute};
 pub use finding::{Finding, Preflight, Severity, Verdict};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};

@@ -147,6 +147,38 @@ impl Client {
     pub const ALL: [Client; 3] = [Client::Pod, Client::Host, Client::Outside];
 }
 
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Client::Pod => "a pod",
+            Client::Host => "the host",
+            Client::Outside => "outside",
+        })
+    }
+}
+
+impl fmt::Display for Handling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Handling::Forward { backends, masquerade } => {
+                let first: Vec<String> = backends.iter().take(3).map(SocketAddr::to_string).collect();
+                let more = backends
+                    .len()
+                    .checked_sub(4)
+                    .map_or(String::new(), |rest| format!(" and {} more", rest + 1));
+                write!(
+                    f,
+                    "{} to {}{more}",
+                    if *masquerade { "masqueraded" } else { "sent" },
+                    first.join(", ")
+                )
+            }
+            Handling::Reject => f.write_str("rejected"),
+            Handling::Drop => f.write_str("dropped"),
+        }
+    }
+}
+
 impl Route {
     pub fn handling(&self, client: Client) -> &Handling {
         match client {

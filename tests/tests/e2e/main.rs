@@ -10,6 +10,8 @@ mod check_rules;
 mod check_proxy;
 mod check_host;
 mod cleanup;
+mod handover;
+mod handover_faults;
 mod inspect;
 mod lab;
 mod restore;

@@ -5,7 +5,10 @@ mod ipvs;
 mod rules;
 mod trace;
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 pub(crate) use ipvs::IpvsSets;
 use proxyshift_kernel::{Error, Snapshot, ruleset::Rule};
@@ -17,6 +20,8 @@ use crate::{Assessment, Plane, Summary};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decoded {
     pub map: ServiceMap,
+    /// For sticky frontends, the `recent` list or the set that holds each backend's clients.
+    pub affinity_lists: BTreeMap<(Frontend, SocketAddr), String>,
     /// Rules whose meaning is not known. While there are any, the map is not the whole truth.
     pub not_understood: BTreeSet<String>,
 }

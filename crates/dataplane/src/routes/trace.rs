@@ -91,6 +91,8 @@ struct Trip<'a> {
     /// For a NodePort in ipvs mode, the address that it was found at.
     local_address: Option<IpAddr>,
     outcome: Outcome,
+    /// The list that the endpoint's chain has just put the client in.
+    remembered_in: Option<&'a str>,
     depth: usize,
 }
 
@@ -123,7 +125,14 @@ impl<'a> Tracer<'a> {
         clients: Clients,
         entries: impl Iterator<Item = Entry<'a>>,
     ) -> Outcome {
-        let mut trip = Trip { table, frontend, local_address, outcome: Outcome::default(), depth: 0 };
+        let mut trip = Trip {
+            table,
+            frontend,
+            local_address,
+            outcome: Outcome::default(),
+            remembered_in: None,
+            depth: 0,
+        };
         self.run(&mut trip, entries, clients);
         trip.outcome
     }
@@ -185,7 +194,8 @@ impl<'a> Tracer<'a> {
                     trip.outcome.masqueraded = trip.outcome.masqueraded.with(taken);
                     self.decoded.map.masquerade_mark = Some(*flip);
                 }
-                Effect::Remember(_) | Effect::Nfacct(_) | Effect::Observe => {}
+                Effect::Remember(list) => trip.remembered_in = Some(list),
+                Effect::Nfacct(_) | Effect::Observe => {}
                 _ => return None,
             }
         }
@@ -205,7 +215,11 @@ impl<'a> Tracer<'a> {
             Action::Jump(target) => onward.next = self.enter(trip, target, clients),
             Action::Goto(target) => onward.returned = self.enter(trip, target, clients),
             Action::Dnat { address, port } => {
-                trip.outcome.backends.push((SocketAddr::new(*address, (*port)?), clients))
+                let backend = SocketAddr::new(*address, (*port)?);
+                trip.outcome.backends.push((backend, clients));
+                self.decoded.affinity_lists.extend(
+                    trip.remembered_in.take().map(|list| ((trip.frontend, backend), list.to_owned())),
+                );
             }
             Action::VerdictMap(lookup) | Action::DnatMap(lookup) => {
                 for element in random_choices(trip.table, lookup)?.elements() {
@@ -229,7 +243,9 @@ impl<'a> Tracer<'a> {
 
     fn admit(&mut self, trip: &mut Trip<'a>, entry: Entry<'a>, clients: Clients) -> Option<Admitted> {
         let mut admitted = Admitted { clients, partly: false };
-        for Match { negated, test } in &entry.rule.matches {
+        // A packet that has reached a verdict map's element has passed the tests before the lookup.
+        let is_element = !std::ptr::eq(entry.action, &entry.rule.action);
+        for Match { negated, test } in entry.rule.matches.iter().filter(|_| !is_element) {
             let affinity = match test {
                 Test::Recent { seconds, .. } => Some(*seconds),
                 Test::InSet(lookup) if lookup.key == [Field::Source] => {

@@ -10,14 +10,19 @@ use crate::{
     netlink::{Attrs, Messages, NLM_F_DUMP, Socket, address_family, address_from, body, octets},
 };
 
-const GET: u8 = 1;
+pub(super) const CREATE: u8 = 0;
+pub(super) const GET: u8 = 1;
 const DELETE: u8 = 2;
 
 const ORIGINAL: u16 = 1;
-const REPLY: u16 = 2;
-const STATUS: u16 = 3;
+pub(super) const REPLY: u16 = 2;
+pub(super) const STATUS: u16 = 3;
+pub(super) const PROTOCOL_STATE: u16 = 4;
+pub(super) const TIMEOUT: u16 = 7;
+pub(super) const MARK: u16 = 8;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
+pub(super) const LABELS: u16 = 22;
 
 const SEEN_REPLY: u32 = 1 << 1;
 const DESTINATION_NAT: u32 = 1 << 5;
@@ -32,6 +37,13 @@ pub struct Flow {
     pub zone: u16,
     /// Tells this entry from a later one with the same tuple.
     pub id: u32,
+    /// Seconds until it expires.
+    pub timeout: u32,
+    pub mark: u32,
+    pub labels: Vec<u8>,
+    pub tcp_state: Option<u8>,
+    /// With each direction's verification tag.
+    pub sctp_state: Option<(u8, u32, u32)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -91,7 +103,12 @@ pub fn delete(flows: &[Flow]) -> Result<usize, Error> {
 }
 
 /// Starts a request about one flow. A deletion without a tuple would empty the table.
-fn begin<'a>(requests: &'a mut Messages, command: u8, flags: u16, flow: &Flow) -> &'a mut Messages {
+pub(super) fn begin<'a>(
+    requests: &'a mut Messages,
+    command: u8,
+    flags: u16,
+    flow: &Flow,
+) -> &'a mut Messages {
     let family = address_family(Family::of(flow.original.source.ip()));
     requests
         .netfilter(SUBSYSTEM, command, flags, family)
@@ -99,7 +116,7 @@ fn begin<'a>(requests: &'a mut Messages, command: u8, flags: u16, flow: &Flow) -
     if flow.zone == 0 { requests } else { requests.put(ZONE, &flow.zone.to_be_bytes()) }
 }
 
-fn encode(out: &mut Messages, protocol: Protocol, tuple: Tuple) -> &mut Messages {
+pub(super) fn encode(out: &mut Messages, protocol: Protocol, tuple: Tuple) -> &mut Messages {
     let first = if tuple.source.is_ipv4() { 1 } else { 3 };
     out.nest(1, |ip| {
         ip.put(first, &octets(tuple.source.ip())).put(first + 1, &octets(tuple.destination.ip()))
@@ -113,8 +130,10 @@ fn encode(out: &mut Messages, protocol: Protocol, tuple: Tuple) -> &mut Messages
     if tuple.zone == 0 { out } else { out.put(3, &tuple.zone.to_be_bytes()) }
 }
 
-fn decode(attributes: Attrs<'_>) -> Option<Flow> {
+pub(super) fn decode(attributes: Attrs<'_>) -> Option<Flow> {
     let original = attributes.nested(ORIGINAL);
+    let state = attributes.nested(PROTOCOL_STATE);
+    let sctp = || Some((state.nested(3).u8(1)?, state.nested(3).be32(2)?, state.nested(3).be32(3)?));
     Some(Flow {
         protocol: Protocol::from_number(original.nested(2).u8(1)?)?,
         original: tuple(original)?,
@@ -122,6 +141,11 @@ fn decode(attributes: Attrs<'_>) -> Option<Flow> {
         status: attributes.be32(STATUS)?,
         zone: attributes.be16(ZONE).unwrap_or(0),
         id: attributes.be32(ID)?,
+        timeout: attributes.be32(TIMEOUT).unwrap_or(0),
+        mark: attributes.be32(MARK).unwrap_or(0),
+        labels: attributes.bytes(LABELS).unwrap_or_default().to_vec(),
+        tcp_state: state.nested(1).u8(1),
+        sctp_state: sctp(),
     })
 }
 

@@ -1,8 +1,10 @@
 //! Connection tracking over ctnetlink.
 
+mod create;
 mod flow;
 mod statistics;
 
+pub use create::Table;
 pub use flow::{Flow, Tuple, delete, for_each};
 pub use statistics::{Statistics, statistics};
 

@@ -49,6 +49,11 @@ impl Socket {
         open().map_err(|cause| Error::io("open a netlink socket", &cause))
     }
 
+    /// Has the kernel apply the header of a route dump as a filter.
+    pub fn filter_dumps(&mut self) -> Result<(), Error> {
+        self.inner.set_netlink_get_strict_chk(true).map_err(|cause| Error::io("filter netlink dumps", &cause))
+    }
+
     /// Sends a dump request and gives `each` every reply's payload.
     /// Returns false if the kernel's state changed during the dump.
     pub fn dump(

@@ -41,6 +41,13 @@ pub enum Value {
     Verdict(Action),
 }
 
+impl Element {
+    /// The key, if it is one address.
+    pub fn address(&self) -> Option<IpAddr> {
+        address_from(&self.key)
+    }
+}
+
 impl Set {
     /// The elements that were read.
     pub fn elements(&self) -> &[Element] {

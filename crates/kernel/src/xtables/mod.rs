@@ -4,6 +4,7 @@ mod blob;
 pub(crate) mod extensions;
 mod programs;
 mod read;
+pub mod recent;
 
 pub use programs::{SavedTable, Script};
 pub(crate) use read::{find_extension, read_all, read_table};

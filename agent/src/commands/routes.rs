@@ -1,0 +1,62 @@
+use proxyshift_dataplane::{Assessment, routes};
+use proxyshift_model::{Client, Frontend, Route};
+use serde_json::json;
+
+use crate::{
+    exit::Exit,
+    host::Host,
+    terminal::{BAD, Format, HEADING, PLAIN},
+};
+
+pub fn run(host: &Host, format: Format) -> anyhow::Result<Exit> {
+    let mut assessment = Assessment::read(&host.finder.host_root, &host.finder.observe(), &[]);
+    let planes = assessment.programmed.clone().into_iter();
+    let decoded: Vec<_> = planes
+        .map(|plane| Ok((plane, routes::read(&mut assessment, plane, &|_| true)?)))
+        .collect::<anyhow::Result<_>>()?;
+    let problems = assessment.snapshot.problems();
+    let json = || {
+        let planes = decoded.iter().map(|(plane, decoded)| {
+            json!({ "mode": plane.mode, "backend": plane.backend, "family": plane.family, "map": decoded.map, "not_understood": decoded.not_understood })
+        });
+        json!({ "planes": planes.collect::<Vec<_>>(), "problems": problems })
+    };
+    format.print(json, |page| {
+        for (plane, decoded) in decoded
+            .iter()
+            .filter(|(_, decoded)| !decoded.map.routes.is_empty() || !decoded.not_understood.is_empty())
+        {
+            page.line(HEADING, format!("{} mode, in {}", plane.mode, plane.nat_table()));
+            page.table(
+                ["FRONTEND", "FROM", "TRAFFIC IS"],
+                decoded.map.routes.iter().flat_map(rows).map(|row| (PLAIN, row)),
+            );
+            decoded.not_understood.iter().for_each(|rule| page.line(BAD, format!("Not understood: {rule}")));
+            page.gap();
+        }
+        problems.iter().for_each(|problem| page.line(BAD, format!("Could not check: {problem}")));
+    });
+    let is_whole =
+        problems.is_empty() && decoded.iter().all(|(_, decoded)| decoded.not_understood.is_empty());
+    Ok(if is_whole { Exit::Done } else { Exit::CouldNotCheck })
+}
+
+/// One row for each run of clients that are treated alike.
+fn rows((frontend, route): (&Frontend, &Route)) -> Vec<[String; 3]> {
+    let ranges = route.allowed_sources.iter().map(|ranges| {
+        format!("; only from {}", ranges.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+    });
+    let extras: String =
+        ranges.chain(route.affinity.map(|seconds| format!("; sticky for {seconds} s"))).collect();
+    let runs = Client::ALL.chunk_by(|a, b| route.handling(*a) == route.handling(*b));
+    runs.enumerate()
+        .map(|(index, clients)| {
+            let from = clients.iter().map(Client::to_string).collect::<Vec<_>>().join(", ");
+            [
+                if index == 0 { frontend.to_string() } else { String::new() },
+                from,
+                format!("{}{extras}", route.handling(clients[0])),
+            ]
+        })
+        .collect()
+}

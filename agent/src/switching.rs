@@ -1,0 +1,59 @@
+//! How this node's kube-proxy gets restarted. It comes from the command line, never from a request.
+
+use std::{sync::atomic::AtomicBool, time::Duration};
+
+use proxyshift_handover::{Event, Exec, Handover, Switch, Wait};
+
+use crate::host::Host;
+
+/// Longer would overflow a deadline, and no restart is worth waiting a year for.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct Switching {
+    /// Run by `sh -c` to restart kube-proxy in $PROXYSHIFT_MODE, on the way back too [default: wait for someone else to]
+    #[arg(long, value_name = "CMD", value_parser = command)]
+    exec: Option<String>,
+
+    /// How long kube-proxy may take to be restarted and to sync, such as 90s or 1h
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = timeout)]
+    timeout: Duration,
+}
+
+impl Switching {
+    pub fn with_handover<T>(
+        &self,
+        host: &Host,
+        abort: &AtomicBool,
+        on_event: &dyn Fn(Event<'_>),
+        work: impl FnOnce(Handover<'_>) -> T,
+    ) -> T {
+        let mut switch: Box<dyn Switch> = match &self.exec {
+            Some(command) => Box::new(Exec::new(command, &host.state)),
+            None => Box::new(Wait),
+        };
+        work(Handover {
+            host_root: &host.finder.host_root,
+            state: &host.state,
+            observe: &|| host.finder.observe(),
+            declared: &|| host.declared(),
+            switch: &mut *switch,
+            on_event,
+            abort,
+            timeout: self.timeout,
+        })
+    }
+}
+
+fn command(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("the command is empty") } else { Ok(text.to_owned()) }
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text.trim()) {
+        Ok(timeout) if timeout.is_zero() || timeout > LONGEST_TIMEOUT => {
+            Err("it must be more than zero, and at most 7 days".to_owned())
+        }
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}

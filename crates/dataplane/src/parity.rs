@@ -1,0 +1,247 @@
+//! Whether new rules route as the old ones did, Service by Service.
+
+use std::collections::BTreeSet;
+
+use proxyshift_model::{Client, Declared, Frontend, Handling, Mode, Route, ServiceMap};
+use serde::{Deserialize, Serialize};
+
+/// So many lines of each kind are kept; all are counted.
+const MOST_LINES: usize = 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parity {
+    pub frontends: usize,
+    pub identical: usize,
+    /// They differ as the two modes are known to.
+    pub expected: usize,
+    /// They differ, and the API says that the new rules are right.
+    pub changed_meanwhile: usize,
+    /// They differ in a way that a changed Service would explain, but no API could be asked.
+    pub unconfirmed: usize,
+    pub wrong: usize,
+    pub warnings: Vec<String>,
+    pub failures: Vec<String>,
+}
+
+/// What is compared, and what helps to judge it.
+#[derive(Clone, Copy)]
+pub struct Comparison<'a> {
+    pub old_mode: Mode,
+    pub new_mode: Mode,
+    pub declared: Option<&'a Declared>,
+    /// The operator has accepted that the new configuration masquerades differently.
+    pub ignore_masquerade: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Change {
+    /// What endpoints that come and go would do.
+    Backends,
+    Added,
+    /// What only an edit of the Service would do.
+    Service,
+    /// What only kube-proxy's configuration would do.
+    Masquerade,
+}
+
+impl Parity {
+    pub fn holds(&self) -> bool {
+        self.wrong == 0
+    }
+
+    /// Adds one IP family.
+    pub fn compare(&mut self, old: &ServiceMap, new: &ServiceMap, how: Comparison<'_>) {
+        let mut doubts = Vec::new();
+        for frontend in old.routes.keys().chain(new.routes.keys()).collect::<BTreeSet<_>>() {
+            let (before, after) = (old.routes.get(frontend), new.routes.get(frontend));
+            self.frontends += 1;
+            if before == after {
+                self.identical += 1;
+                continue;
+            }
+            let Some((change, detail)) = difference(before, after, how) else {
+                self.expected += 1;
+                continue;
+            };
+            match (how.declared.map(|declared| declared.disagreement(frontend, after)), change) {
+                (Some(None), Change::Masquerade) | (None, Change::Masquerade | Change::Service) => {
+                    self.fail(frontend, &detail)
+                }
+                (Some(None), _) => self.changed_meanwhile += 1,
+                (Some(Some(objection)), _) => self.fail(frontend, &format!("{detail}; {objection}")),
+                (None, change) => doubts.push((frontend, change, detail)),
+            }
+        }
+        // Endpoints do not change under most Services at once.
+        let changed = doubts.iter().filter(|(_, change, _)| *change == Change::Backends).count();
+        let is_mass_change = changed >= 3 && changed * 2 > old.routes.len();
+        for (frontend, change, detail) in doubts {
+            if is_mass_change && change == Change::Backends {
+                self.fail(frontend, &detail);
+            } else {
+                self.unconfirmed += 1;
+                note(&mut self.warnings, frontend, &detail);
+            }
+        }
+    }
+
+    fn fail(&mut self, frontend: &Frontend, detail: &str) {
+        self.wrong += 1;
+        note(&mut self.failures, frontend, detail);
+    }
+}
+
+impl std::fmt::Display for Parity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of {} frontends identical", self.identical, self.frontends)?;
+        let others = [
+            (self.expected, "differ as the modes do"),
+            (self.changed_meanwhile, "changed meanwhile"),
+            (self.unconfirmed, "changed, with no API to confirm it"),
+            (self.wrong, "wrong"),
+        ];
+        others
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .try_for_each(|(count, what)| write!(f, ", {count} {what}"))
+    }
+}
+
+fn note(lines: &mut Vec<String>, frontend: &Frontend, detail: &str) {
+    if lines.len() < MOST_LINES {
+        lines.push(format!("{frontend}: {detail}"));
+    }
+}
+
+/// The gravest difference that is not a known one between the two modes.
+fn difference(old: Option<&Route>, new: Option<&Route>, how: Comparison<'_>) -> Option<(Change, String)> {
+    let (old, new) = match (old, new) {
+        (Some(old), Some(new)) => (old, new),
+        (Some(_), None) => return Some((Change::Service, "it is missing".to_owned())),
+        (None, _) => return Some((Change::Added, "it is new".to_owned())),
+    };
+    // Without backends, a mode may leave out the rules for ranges and affinity.
+    if !old.backends().is_empty() && !new.backends().is_empty() {
+        if old.allowed_sources != new.allowed_sources {
+            return Some((Change::Service, "its source ranges differ".to_owned()));
+        }
+        if old.affinity != new.affinity {
+            return Some((Change::Service, "its affinity differs".to_owned()));
+        }
+    }
+    let clients = Client::ALL.into_iter().filter(|&client| !is_known_difference(client, old, new, how));
+    let changes = clients.filter_map(|client| {
+        let (before, after) = (old.handling(client), new.handling(client));
+        let change = match (before, after) {
+            _ if before == after => return None,
+            (Handling::Forward { masquerade: then, .. }, Handling::Forward { masquerade: now, .. })
+                if then != now
+                    && !how.ignore_masquerade
+                    && !(client == Client::Host && involves_ipvs(how)) =>
+            {
+                if before.backends() == after.backends() { Change::Masquerade } else { Change::Service }
+            }
+            _ if !before.backends().is_empty() && before.backends() == after.backends() => return None,
+            (Handling::Forward { .. }, Handling::Drop) => Change::Service,
+            _ => Change::Backends,
+        };
+        Some((change, format!("from {client} it was {before}, and is {after}")))
+    });
+    changes.max_by_key(|(change, _)| *change as u8)
+}
+
+fn involves_ipvs(how: Comparison<'_>) -> bool {
+    (how.old_mode == Mode::Ipvs) != (how.new_mode == Mode::Ipvs)
+}
+
+fn is_known_difference(client: Client, old: &Route, new: &Route, how: Comparison<'_>) -> bool {
+    if involves_ipvs(how) {
+        // Under a Local policy, ipvs treats pods and the host like anyone else, and with no local
+        // endpoint it falls back to the others.
+        let other = if how.old_mode == Mode::Ipvs { new } else { old };
+        let masquerades =
+            |client| matches!(other.handling(client), Handling::Forward { masquerade: true, .. });
+        let is_external_local = masquerades(Client::Host) && !masquerades(Client::Outside);
+        return other.from_outside == Handling::Drop || (client != Client::Outside && is_external_local);
+    }
+    // Before 1.33.6, nftables mode also dropped the node's own clients of such a load balancer.
+    let both_drop_outside = old.from_outside == Handling::Drop && new.from_outside == Handling::Drop;
+    let dropped_by_nftables =
+        |mode, route: &Route| mode == Mode::Nftables && *route.handling(client) == Handling::Drop;
+    both_drop_outside && (dropped_by_nftables(how.old_mode, old) || dropped_by_nftables(how.new_mode, new))
+}
+
+#[cfg(test)]
+mod tests {
+    use proxyshift_model::Protocol;
+
+    use super::*;
+
+    /// Pod, host and outside: `a` and `b` are backends, `m` masquerades, `R` rejects and `D` drops.
+    fn route(text: &str) -> Route {
+        let mut handlings = text.split(' ').map(|word| match word {
+            "R" => Handling::Reject,
+            "D" => Handling::Drop,
+            _ => Handling::Forward {
+                backends: word
+                    .bytes()
+                    .filter(|&letter| letter != b'm')
+                    .map(|letter| ([10, 0, 0, letter], 80).into())
+                    .collect(),
+                masquerade: word.contains('m'),
+            },
+        });
+        let mut next = || handlings.next().unwrap();
+        Route {
+            from_pod: next(),
+            from_host: next(),
+            from_outside: next(),
+            allowed_sources: None,
+            affinity: None,
+        }
+    }
+
+    fn judged(old_mode: Mode, old: &[&str], new: &[&str]) -> &'static str {
+        let map = |routes: &[&str]| ServiceMap {
+            routes: routes
+                .iter()
+                .zip(1..)
+                .map(|(text, port)| (Frontend::at(([10, 96, 0, 1], port).into(), Protocol::Tcp), route(text)))
+                .collect(),
+            ..ServiceMap::default()
+        };
+        let mut parity = Parity::default();
+        parity.compare(
+            &map(old),
+            &map(new),
+            Comparison { old_mode, new_mode: Mode::Nftables, declared: None, ignore_masquerade: false },
+        );
+        [(parity.wrong, "wrong"), (parity.unconfirmed, "warning"), (parity.expected, "expected"), (1, "same")]
+            .iter()
+            .find(|(count, _)| *count > 0)
+            .unwrap()
+            .1
+    }
+
+    #[test]
+    fn without_an_api_only_changed_backends_are_forgiven() {
+        for (old_mode, old, new, expected) in [
+            (Mode::Iptables, &["ab abm abm"][..], &["ab abm abm"][..], "same"),
+            (Mode::Iptables, &["ab abm abm"], &["a am am"], "warning"),
+            (Mode::Iptables, &["ab abm abm"], &["R R R"], "warning"),
+            (Mode::Iptables, &[], &["R R R"], "warning"),
+            (Mode::Iptables, &["ab abm abm"; 3], &["R R R"; 3], "wrong"),
+            (Mode::Iptables, &["ab abm abm"], &[], "wrong"),
+            (Mode::Iptables, &["abm abm abm"], &["ab abm abm"], "wrong"),
+            (Mode::Iptables, &["ab abm a"], &["ab abm D"], "wrong"),
+            (Mode::Iptables, &["b bm D"], &["b D D"], "expected"),
+            (Mode::Ipvs, &["a a a"], &["ab abm a"], "expected"),
+            (Mode::Ipvs, &["b b b"], &["b bm D"], "expected"),
+            (Mode::Ipvs, &["ab abm ab"], &["ab ab ab"], "expected"),
+            (Mode::Ipvs, &["abm abm abm"], &["ab abm abm"], "wrong"),
+            (Mode::Ipvs, &["a a a"], &["ab abm b"], "warning"),
+        ] {
+            assert_eq!(judged(old_mode, old, new), expected, "{old_mode}: {old:?} to {new:?}");
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! The ways into a handover: a new one, the way back, and one that a crash left.
+
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    sync::atomic::AtomicBool,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use proxyshift_dataplane::Assessment;
+use proxyshift_kernel::sysctl;
+use proxyshift_model::{Declared, KubeProxy, Mode, Observation, Phase, Severity, Verdict};
+use proxyshift_preflight::{Facts, judge};
+use proxyshift_state::{Document, Lock, StateDir};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Event, Pending, Report, Served, Step, Switch, Timing, cautions, health,
+    journal::{History, Journal},
+    run::Run,
+    served::last_served,
+    standby,
+    watch::process_of,
+};
+
+pub(crate) const ABORT_FILE: &str = "handover.abort";
+
+/// The node, and the means to change it.
+pub struct Handover<'a> {
+    pub host_root: &'a Path,
+    pub state: &'a StateDir,
+    pub observe: &'a dyn Fn() -> Observation,
+    /// What the API says the Services are. Asked only when the new rules differ from the old.
+    pub declared: &'a dyn Fn() -> Result<Declared, String>,
+    pub switch: &'a mut dyn Switch,
+    pub on_event: &'a dyn Fn(Event<'_>),
+    /// Set to turn back, as Ctrl-C does.
+    pub abort: &'a AtomicBool,
+    /// For the switch and the first sync together. The way back gets as long again.
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Order {
+    pub waived: BTreeSet<String>,
+    /// Prepare, and stop there.
+    pub dry_run: bool,
+}
+
+/// Asks whichever process runs the handover to turn back.
+#[derive(Serialize, Deserialize)]
+struct AbortRequest {}
+
+impl Document for AbortRequest {
+    const KIND: &'static str = "handover-abort";
+    const VERSION: u32 = 1;
+}
+
+pub fn request_abort(state: &StateDir) -> Result<(), Error> {
+    Ok(state.write(ABORT_FILE, &AbortRequest {})?)
+}
+
+impl Handover<'_> {
+    /// Moves the node to `to`. With an unfinished handover, continues that or leads it back.
+    pub fn migrate(self, lock: &Lock, to: Mode, order: &Order) -> Result<Report, Error> {
+        match self.unfinished()? {
+            Some(journal) if order.dry_run => Err(unfinished(&journal)),
+            Some(journal) if journal.to == to => self.resume(lock, Journal { failure: None, ..journal }),
+            Some(journal) if journal.from == to => {
+                self.resume_back(lock, journal, "a move back was asked for").map(as_asked)
+            }
+            Some(journal) => Err(unfinished(&journal)),
+            None => self.begin(lock, to, order, false),
+        }
+    }
+
+    /// Moves the node to the mode that it had before the last handover.
+    pub fn rollback(self, lock: &Lock, order: &Order) -> Result<Report, Error> {
+        match (self.unfinished()?, History::read(self.state)?) {
+            (Some(journal), _) if order.dry_run => Err(unfinished(&journal)),
+            (Some(journal), _) if journal.is_rollback => {
+                self.resume(lock, Journal { failure: None, ..journal })
+            }
+            (Some(journal), _) => self.resume_back(lock, journal, "a rollback was asked for").map(as_asked),
+            (None, Some(last)) => {
+                self.begin(lock, if last.is_rollback { last.to } else { last.from }, order, true)
+            }
+            (None, None) => Err(Error::Refused(
+                "no handover has moved this node: name the mode, with migrate --to".into(),
+            )),
+        }
+    }
+
+    /// Leads an unfinished handover back. `None` if there is none.
+    pub fn abort(self, lock: &Lock) -> Result<Option<Report>, Error> {
+        self.unfinished()?.map(|journal| self.resume_back(lock, journal, "aborted")).transpose()
+    }
+
+    /// Ends a handover that nobody runs any more, in whichever of its two modes kube-proxy has
+    /// synced. With neither, a switch that acts leads it back; otherwise the standby goes on serving.
+    pub fn settle(self, lock: &Lock) -> Result<Option<Report>, Error> {
+        let Some(journal) = self.unfinished()? else { return Ok(None) };
+        let observation = (self.observe)();
+        let synced =
+            observation.proxy().filter(|proxy| proxy.sync.latest().is_some()).map(|proxy| proxy.mode);
+        let must_leave = journal.failure.is_some() && self.switch.acts();
+        match synced {
+            Some(mode) if mode == journal.to && !must_leave => {
+                self.resume(lock, Journal { failure: None, ..journal }).map(Some)
+            }
+            Some(mode) if mode == journal.from => {
+                self.resume_back(lock, journal, "it was interrupted").map(Some)
+            }
+            _ if self.switch.acts() => self.resume_back(lock, journal, "it was interrupted").map(Some),
+            _ => Err(unfinished(&journal)),
+        }
+    }
+
+    fn unfinished(&self) -> Result<Option<Journal>, Error> {
+        self.state.remove(ABORT_FILE)?;
+        match Journal::read(self.state) {
+            // Nothing says which way it was going, but a synced kube-proxy needs no standby.
+            Err(Error::State(damage @ proxyshift_state::Error::Damaged { .. })) => {
+                let assessment = Assessment::read(self.host_root, &(self.observe)(), &[]);
+                if assessment.live.is_none_or(|live| live.synced.is_empty()) {
+                    return Err(Error::Unchecked(format!(
+                        "{damage}. Any standby goes on serving until kube-proxy has synced"
+                    )));
+                }
+                standby::remove()?;
+                Journal::end(self.state).map(|()| None)
+            }
+            other => other,
+        }
+    }
+
+    fn resume_back(self, lock: &Lock, journal: Journal, why: &str) -> Result<Report, Error> {
+        let failure = journal.failure.clone().or_else(|| Some(why.to_owned()));
+        self.resume(lock, Journal { failure, ..journal })
+    }
+
+    fn resume(self, lock: &Lock, journal: Journal) -> Result<Report, Error> {
+        (self.on_event)(Event::Notice(&format!(
+            "Taking up the handover from {} to {}, which stopped at {}.",
+            journal.from, journal.to, journal.step
+        )));
+        let served = last_served(self.state)?
+            .ok_or_else(|| Error::Unchecked("the unfinished handover's routes are missing".into()))?;
+        let report = Report { frontends_before: served.frontends(), ..Report::new(journal.from, journal.to) };
+        Ok(Run::new(self, lock, journal, served, report).finish(true))
+    }
+
+    fn begin(self, lock: &Lock, to: Mode, order: &Order, is_rollback: bool) -> Result<Report, Error> {
+        let start = Instant::now();
+        let observation = (self.observe)();
+        let proxy = match &observation {
+            Observation::Running(proxy) => (**proxy).clone(),
+            Observation::Absent => {
+                return Err(Error::Refused(
+                    "no kube-proxy is running, so there is nothing to hand over".into(),
+                ));
+            }
+            Observation::Unknown(reason) => return Err(Error::Unchecked(reason.clone())),
+        };
+        let mut report = Report::new(proxy.mode, to);
+        if proxy.mode == to {
+            return Ok(report.ended(Phase::Succeeded, format!("kube-proxy already runs in {to} mode.")));
+        }
+
+        (self.on_event)(Event::Began(Step::Prepare));
+        let assessment = Assessment::read(self.host_root, &observation, &[]);
+        let facts = Facts::gather(self.host_root, to, observation, assessment);
+        let preflight = judge(&facts, order.waived.clone());
+        let ignore_masquerade =
+            preflight.with_status(Severity::Waived).any(|finding| finding.id == "config-carry-over");
+        let (verdict, headline) = (preflight.verdict, preflight.headline());
+        report.preflight = Some(preflight);
+        if verdict != Verdict::Ready {
+            return Ok(report.ended(Phase::Blocked, headline));
+        }
+
+        let mut assessment = facts.into_assessment();
+        let served = prepare(&mut assessment, &proxy)?;
+        let bystanders: Vec<_> =
+            assessment.virtual_servers().filter(|(_, own)| !own).map(|(server, _)| server.clone()).collect();
+        report.frontends_before = served.frontends();
+        report.cautions = cautions::foresee(&proxy, to, &served, &bystanders);
+        let detail = format!("{}, {}", verdict, proxyshift_model::counted(served.frontends(), "frontend"));
+        let timing = Timing { step: Step::Prepare, took: start.elapsed(), ok: true, detail };
+        (self.on_event)(Event::Ended(&timing));
+        report.steps.push(timing);
+        report
+            .cautions
+            .iter()
+            .for_each(|caution| (self.on_event)(Event::Notice(&format!("Caution: {caution}."))));
+        if order.dry_run {
+            return Ok(report.ended(Phase::Succeeded, "Nothing was changed."));
+        }
+
+        let journal = Journal {
+            boot_id: sysctl::boot_id()?,
+            from: proxy.mode,
+            to,
+            step: Step::Prepare,
+            started: Timestamp::now(),
+            failure: None,
+            switched: false,
+            old_process: process_of(&proxy),
+            bystanders,
+            exclude_cidrs: proxy
+                .config
+                .as_ref()
+                .map(|config| config.exclude_cidrs.clone())
+                .unwrap_or_default(),
+            ignore_masquerade,
+            is_rollback,
+        };
+        drop(assessment);
+        served.save(self.state)?;
+        journal.write(self.state)?;
+        Ok(Run::new(self, lock, journal, served, report).following(proxy.sync.latest()).finish(false))
+    }
+}
+
+/// No waiver reaches this: without whole rules to copy there can be no standby.
+fn prepare(assessment: &mut Assessment, proxy: &KubeProxy) -> Result<Served, Error> {
+    if let Some(problem) = assessment.problems.first() {
+        return Err(Error::Unchecked(problem.clone()));
+    }
+    if assessment.live.as_ref().is_none_or(|live| live.synced.is_empty()) {
+        return Err(Error::Refused(format!(
+            "kube-proxy has not completed a sync in {} mode, so there are no rules to copy",
+            proxy.mode
+        )));
+    }
+    Ok(Served { health: health::record(proxy), ..Served::read(assessment)? })
+}
+
+fn unfinished(journal: &Journal) -> Error {
+    Error::Refused(Pending::from(journal).to_string())
+}
+
+/// Arriving back is a success for whoever asked to go there.
+fn as_asked(report: Report) -> Report {
+    Report {
+        phase: if report.phase == Phase::RolledBack { Phase::Succeeded } else { report.phase },
+        ..report
+    }
+}

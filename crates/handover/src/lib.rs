@@ -1,0 +1,28 @@
+//! Changes kube-proxy's mode while a standby copy of its rules serves the traffic.
+
+mod affinity;
+mod bystanders;
+mod carry;
+mod cautions;
+mod control;
+mod drain;
+mod error;
+mod felix;
+mod health;
+mod journal;
+mod report;
+mod run;
+mod served;
+mod standby;
+mod step;
+mod switch;
+mod watch;
+
+pub use control::{Handover, Order, request_abort};
+pub use drain::drain;
+pub use error::Error;
+pub use journal::{Pending, pending};
+pub use report::{Event, Report, Timing};
+pub use served::{Served, last_served};
+pub use step::Step;
+pub use switch::{Exec, Switch, Wait};

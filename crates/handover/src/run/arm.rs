@@ -1,0 +1,161 @@
+//! The steps after which traffic flows whatever happens to kube-proxy.
+
+use std::collections::BTreeSet;
+
+use proxyshift_dataplane::{Assessment, flows};
+use proxyshift_kernel::conntrack;
+use proxyshift_model::{Frontend, KubeProxy, Mode, Observation, counted};
+
+use super::Run;
+use crate::{
+    Error, Served, affinity,
+    carry::{self, Carried},
+    drain, health,
+    standby::{self, Options},
+    watch::process_of,
+};
+
+impl Run<'_, '_> {
+    pub(super) fn serve(&mut self) -> Result<String, Error> {
+        self.finish_interrupted_slice()?;
+        let observation = (self.node.observe)();
+        self.copy_old_rules(&observation);
+        self.write_standby()?;
+        let released = self.release_flows(&self.served.routes().map(|(frontend, _)| *frontend).collect())?;
+        let also = if released == 0 {
+            String::new()
+        } else {
+            format!(", {} released", counted(released, "stuck connection"))
+        };
+        Ok(format!("{}{also}", counted(self.served.frontends(), "frontend")))
+    }
+
+    pub(super) fn write_standby(&mut self) -> Result<(), Error> {
+        let responder =
+            self.responder.as_ref().filter(|_| !self.served.health.is_empty()).and_then(|responder| {
+                responder.set(&self.served.health);
+                responder.port()
+            });
+        let options = Options {
+            responder,
+            masquerade_host: [self.journal.from, self.journal.to].contains(&Mode::Ipvs),
+        };
+        match standby::serve(&self.served, options) {
+            // The redirect needs two modules that nothing else here does.
+            Err(error) if responder.is_some() => {
+                standby::serve(&self.served, Options { responder: None, ..options })?;
+                self.responder = None;
+                self.caution(format!("health checks go unanswered while kube-proxy restarts ({error})"));
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    pub(super) fn carry(&mut self) -> Result<String, Error> {
+        let assessment = self.assess(&(self.node.observe)());
+        self.carry_from(&assessment)?;
+        let report = &self.report;
+        let lost =
+            if report.flows_lost == 0 { String::new() } else { format!(", {} lost", report.flows_lost) };
+        Ok(format!(
+            "{}{lost}, held for at most {:.2} s",
+            counted(report.flows_carried, "flow"),
+            report.longest_hold.as_secs_f64()
+        ))
+    }
+
+    fn carry_from(&mut self, assessment: &Assessment) -> Result<(), Error> {
+        drain::keep_all(
+            assessment,
+            &self.served.health.iter().map(|answer| answer.listener.port()).collect(),
+        )?;
+        let carried = carry::carry(self.node.state, assessment, &self.served)?;
+        self.count(carried);
+        Ok(())
+    }
+
+    /// Its packets may still be held, and its real servers missing.
+    pub(super) fn finish_interrupted_slice(&mut self) -> Result<(), Error> {
+        carry::resume(self.node.state).map(|finished| self.count(finished))
+    }
+
+    fn count(&mut self, carried: Carried) {
+        self.report.flows_carried += carried.flows;
+        self.report.flows_lost += carried.lost.len();
+        self.report.longest_hold = self.report.longest_hold.max(carried.longest_hold);
+        if let Some(first) = carried.lost.first() {
+            self.caution(format!(
+                "{} could not be carried over, such as {first}",
+                counted(carried.lost.len(), "flow")
+            ));
+        }
+    }
+
+    /// Keeps the standby in step with the old kube-proxy, and in the kernel.
+    pub(super) fn follow(&mut self, observation: &Observation) -> Result<(), Error> {
+        let changed = self.copy_old_rules(observation);
+        if changed.is_some() || !standby::is_there(&self.served)? {
+            self.write_standby()?;
+        }
+        if let Some((assessment, frontends)) = changed {
+            self.release_flows(&frontends)?;
+            // A Service that was new to the standby has been served by IPVS until now.
+            if self.journal.from == Mode::Ipvs && self.journal.failure.is_none() {
+                self.carry_from(&assessment)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in a sync of the old mode that the copy lacks, and says which frontends it changed.
+    fn copy_old_rules(&mut self, observation: &Observation) -> Option<(Assessment, BTreeSet<Frontend>)> {
+        let proxy = observation
+            .proxy()
+            .filter(|proxy| proxy.mode == self.journal.from && proxy.sync.latest() > self.followed)?;
+        let mut assessment = self.assess(observation);
+        let next = Served::read(&mut assessment);
+        // What was read counts only if no successor can have been wiping it meanwhile.
+        let is_same = |now: &KubeProxy| (now.mode, process_of(now)) == (proxy.mode, process_of(proxy));
+        let is_whole = assessment.live.as_ref().is_some_and(|live| {
+            self.served.maps.iter().all(|(plane, _)| live.synced.contains(&plane.family))
+        });
+        (is_whole && (self.node.observe)().proxy().is_some_and(is_same)).then_some(())?;
+        self.followed = proxy.sync.latest();
+        let mut next = self.note_if_failed(next)?;
+        if self.served.is_mass_deletion(&next) {
+            self.caution(
+                "the old rules have lost most of their Services, and the standby has not followed that"
+                    .to_owned(),
+            );
+            return None;
+        }
+        next.affinity = affinity::merge(self.served.affinity.iter().chain(&next.affinity).copied());
+        next.health = health::record(proxy);
+        self.responder.iter().for_each(|responder| responder.set(&next.health));
+
+        let all = self.served.routes().chain(next.routes()).map(|(frontend, _)| *frontend);
+        let changed: BTreeSet<Frontend> =
+            all.filter(|frontend| self.served.route(frontend) != next.route(frontend)).collect();
+        let is_news = next.maps != self.served.maps;
+        self.served = next;
+        self.journal.old_process = process_of(proxy);
+        let saved = self.served.save(self.node.state);
+        self.note_if_failed(saved);
+        is_news.then_some((assessment, changed))
+    }
+
+    /// Deletes the entries that would keep a client from the standby's backends: untranslated
+    /// handshakes, and UDP flows to an endpoint that has gone.
+    fn release_flows(&self, frontends: &BTreeSet<Frontend>) -> Result<usize, Error> {
+        let local = flows::local_addresses(&proxyshift_kernel::links::read()?);
+        let mut stuck = flows::suspects(frontends, &local)?;
+        stuck.retain(|flow| {
+            let leads_to_backend = |frontend| {
+                self.served.route(&frontend).is_some_and(|route| route.backends().contains(&flow.backend()))
+            };
+            !flow.is_ipvs() && !flows::addressed(flow, &local).any(leads_to_backend)
+        });
+        Ok(conntrack::delete(&stuck)?)
+    }
+}

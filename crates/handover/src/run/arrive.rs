@@ -1,0 +1,135 @@
+//! The steps from the new kube-proxy's first sync to the standby's end.
+
+use std::{thread, time::Duration};
+
+use proxyshift_cleanup::Cleaner;
+use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
+use proxyshift_model::{Declared, Family, Mode, ServiceMap, counted};
+
+use super::Run;
+use crate::{
+    Error, affinity, drain, felix,
+    served::{decode_live, not_understood},
+    standby,
+};
+
+/// A difference may be kube-proxy trailing the API by a sync, so it must last to count.
+const COMPARISONS: usize = 4;
+const BETWEEN_COMPARISONS: Duration = Duration::from_secs(1);
+impl Run<'_, '_> {
+    pub(super) fn compare(&mut self, goal: Mode) -> Result<String, Error> {
+        let going_back = self.journal.failure.is_some();
+        let mut attempt = 1;
+        let (assessment, decoded, parity) = loop {
+            let mut assessment = self.assess(&(self.node.observe)());
+            let decoded = decode_live(&mut assessment)?;
+            let mut parity = self.parity(goal, &decoded, None);
+            if parity.wrong + parity.unconfirmed > 0
+                && let Ok(declared) = (self.node.declared)()
+            {
+                parity = self.parity(goal, &decoded, Some(&declared));
+            }
+            if (parity.holds() && not_understood(&decoded).is_none()) || going_back || attempt == COMPARISONS
+            {
+                break (assessment, decoded, parity);
+            }
+            attempt += 1;
+            thread::sleep(BETWEEN_COMPARISONS);
+            self.check_abort()?;
+        };
+        let summary = parity.to_string();
+        // Back in the old mode there is nowhere else to go, and its rules are fresher than the standby.
+        if !going_back {
+            if let Some(rules) = not_understood(&decoded) {
+                return Err(Error::Failed(format!(
+                    "parity is unchecked, as this in the new rules is not understood: {rules}"
+                )));
+            }
+            self.report.frontends_after =
+                Some(decoded.iter().map(|(_, decoded)| decoded.map.routes.len()).sum());
+            let failure = parity.failures.first().map(|first| {
+                format!("{goal} mode routes {} differently: {first}", counted(parity.wrong, "frontend"))
+            });
+            self.report.parity = Some(parity);
+            failure.map_or(Ok(()), |reason| Err(Error::Failed(reason)))?;
+        }
+        felix::await_restart(&self.felix);
+        self.carry_affinity(&assessment, &decoded);
+        Ok(summary)
+    }
+
+    fn parity(&self, goal: Mode, decoded: &[(Plane, Decoded)], declared: Option<&Declared>) -> Parity {
+        let how = Comparison {
+            old_mode: self.journal.from,
+            new_mode: goal,
+            declared,
+            ignore_masquerade: self.journal.ignore_masquerade,
+        };
+        let (mut parity, none) = (Parity::default(), ServiceMap::default());
+        for family in Family::ALL {
+            let old = self
+                .served
+                .maps
+                .iter()
+                .find(|(plane, _)| plane.family == family)
+                .map_or(&none, |(_, map)| map);
+            let new = decoded
+                .iter()
+                .find(|(plane, _)| plane.family == family)
+                .map_or(&none, |(_, decoded)| &decoded.map);
+            parity.compare(old, new, how);
+        }
+        parity
+    }
+
+    /// A client that loses its backend is a nuisance, and no reason to turn back.
+    fn carry_affinity(&mut self, assessment: &Assessment, decoded: &[(Plane, Decoded)]) {
+        let placed = self
+            .note_if_failed(affinity::from_flows(&self.served, &assessment.node_addresses()))
+            .unwrap_or_default();
+        // What the old rules remembered is what the standby went by.
+        let records = affinity::merge(placed.into_iter().chain(self.served.affinity.iter().copied()));
+        for (plane, decoded) in decoded {
+            self.report.affinity_carried +=
+                self.note_if_failed(affinity::write(*plane, decoded, &records)).unwrap_or(0);
+        }
+    }
+
+    /// The new mode routes rightly by now, so residue that will not go is reported, not fought over.
+    pub(super) fn tidy(&mut self) -> Result<String, Error> {
+        let cleaner =
+            Cleaner { host_root: self.node.host_root, state: self.node.state, observe: self.node.observe };
+        let cleaned = cleaner
+            .apply(self.lock, &self.selection())
+            .and_then(|done| cleaner.recover(self.lock).map(|_| done));
+        let Some(done) = self.note_if_failed(cleaned.map_err(|error| format!("residue remains: {error}")))
+        else {
+            return Ok("residue remains".to_owned());
+        };
+        self.report.removed += done.plan.remove.len();
+        self.report.kept = done.plan.kept_lines();
+        let kept = if done.plan.keep.is_empty() {
+            String::new()
+        } else {
+            format!(", {} kept", done.plan.keep.len())
+        };
+        Ok(format!("{}{kept}", counted(done.plan.remove.len(), "object")))
+    }
+
+    pub(super) fn yield_traffic(&mut self) -> Result<String, Error> {
+        let goal = self.journal.goal();
+        if !self.is_synced(&(self.node.observe)(), goal) {
+            return Err(Error::Failed(format!("kube-proxy no longer runs synced in {goal} mode")));
+        }
+        self.finish_interrupted_slice()?;
+        standby::remove()?;
+        self.report.draining = self.note_if_failed(drain()).unwrap_or(0);
+        Ok(match self.report.draining {
+            0 => format!("{goal} mode serves"),
+            count => format!(
+                "{goal} mode serves; {} local until the host's connections close",
+                counted(count, "Service address")
+            ),
+        })
+    }
+}

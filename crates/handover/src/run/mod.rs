@@ -1,0 +1,212 @@
+//! One handover on its way. Every step looks at the node before it acts, so taking up an
+//! interrupted handover, and turning back, are both just the same steps again.
+
+mod arm;
+mod arrive;
+mod restart;
+
+use std::{
+    collections::BTreeSet,
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use proxyshift_dataplane::Assessment;
+use proxyshift_model::{Mode, Observation, Phase};
+use proxyshift_state::Lock;
+
+use crate::{
+    Error, Event, Handover, Report, Served, Step, Timing, bystanders,
+    control::ABORT_FILE,
+    felix,
+    health::Responder,
+    journal::{History, Journal},
+};
+
+const POLL: Duration = Duration::from_millis(50);
+
+pub(crate) struct Run<'a, 'l> {
+    node: Handover<'a>,
+    lock: &'l Lock,
+    journal: Journal,
+    served: Served,
+    report: Report,
+    responder: Option<Responder>,
+    bystanders: Option<bystanders::Guard>,
+    /// The old kube-proxy's sync that the standby copies.
+    followed: Option<Timestamp>,
+    deadline: Instant,
+    /// When the kube-proxy that is being replaced was last seen.
+    old_seen: Option<Instant>,
+    felix: BTreeSet<i32>,
+}
+
+impl<'a, 'l> Run<'a, 'l> {
+    pub fn new(node: Handover<'a>, lock: &'l Lock, journal: Journal, served: Served, report: Report) -> Self {
+        let (responder, deadline) = (Responder::start().ok(), Instant::now());
+        Run {
+            node,
+            lock,
+            journal,
+            served,
+            report,
+            responder,
+            bystanders: None,
+            followed: None,
+            deadline,
+            old_seen: None,
+            felix: felix::processes(),
+        }
+    }
+
+    pub fn following(self, sync: Option<Timestamp>) -> Self {
+        Run { followed: sync, ..self }
+    }
+
+    pub fn finish(mut self, resumed: bool) -> Report {
+        let (from, to) = (self.journal.from, self.journal.to);
+        let mut result = self.travel(resumed);
+        if let (Err(error), None) = (&result, &self.journal.failure) {
+            let reason = error.to_string();
+            (self.node.on_event)(Event::TurnedBack(&reason));
+            self.journal.failure = Some(reason);
+            result = self.travel(false);
+        }
+        self.stop_guarding_bystanders();
+        let (phase, message) = match (result, &self.journal.failure) {
+            (Ok(()), None) => (Phase::Succeeded, format!("kube-proxy moved from {from} to {to} mode.")),
+            (Ok(()), Some(reason)) => (
+                Phase::RolledBack,
+                format!("kube-proxy is in {from} mode as before. The move to {to} mode ended: {reason}."),
+            ),
+            (Err(error), reason) => (
+                Phase::Failed,
+                format!(
+                    "The move to {to} mode failed: {}. The way back did too: {error}. The standby goes on serving the Services as they were. \
+                     Restart kube-proxy in {from} mode, then run `proxyshift abort`; a running agent does that by itself.",
+                    reason.as_deref().unwrap_or_default()
+                ),
+            ),
+        };
+        self.report.ended(phase, message)
+    }
+
+    /// Takes the steps towards the journal's goal.
+    fn travel(&mut self, resumed: bool) -> Result<(), Error> {
+        let (goal, other) = match self.journal.failure {
+            None => (self.journal.to, self.journal.from),
+            Some(_) => (self.journal.from, self.journal.to),
+        };
+        let going_back = self.journal.failure.is_some();
+        // A node that was only armed needs nothing more. After a crash in the last step the standby
+        // may be long gone, and must not come back with what is now a stale copy.
+        let nearly_there =
+            (going_back && !self.journal.switched) || (resumed && self.journal.step == Step::Yield);
+        let first = if nearly_there && self.is_synced(&(self.node.observe)(), goal) {
+            Step::Yield
+        } else {
+            Step::Serve
+        };
+        for step in Step::between(other, goal).filter(|&step| step >= first) {
+            match self.take(step, goal, other) {
+                // Getting the old mode back matters more than how gently.
+                Err(_) if going_back && step < Step::Switch => {}
+                result => result?,
+            }
+        }
+        if goal == self.journal.to {
+            let Journal { from, to, is_rollback, .. } = self.journal;
+            self.note_if_failed(
+                History { from, to, is_rollback, finished: Timestamp::now() }.write(self.node.state),
+            );
+        }
+        self.note_if_failed(Journal::end(self.node.state));
+        let _ = self.node.state.remove(ABORT_FILE);
+        Ok(())
+    }
+
+    fn take(&mut self, step: Step, goal: Mode, other: Mode) -> Result<(), Error> {
+        if step < Step::Tidy {
+            self.check_abort()?;
+        }
+        self.journal.step = step;
+        self.record()?;
+        (self.node.on_event)(Event::Began(step));
+        let start = Instant::now();
+        let result = match step {
+            Step::Prepare => Ok(String::new()),
+            Step::Serve => self.serve(),
+            Step::Carry => self.carry(),
+            Step::Switch => self.switch(goal),
+            Step::Remove => self.remove(other, goal),
+            Step::Sync => self.wait_for_sync(goal),
+            Step::Compare => self.compare(goal),
+            Step::Tidy => self.tidy(),
+            Step::Yield => self.yield_traffic(),
+        };
+        let detail = result.as_ref().map_or_else(Error::to_string, Clone::clone);
+        let timing = Timing { step, took: start.elapsed(), ok: result.is_ok(), detail };
+        (self.node.on_event)(Event::Ended(&timing));
+        self.report.steps.push(timing);
+        result.map(drop)
+    }
+
+    /// A full disk stops the way there, but must not stop the way back.
+    fn record(&mut self) -> Result<(), Error> {
+        match self.journal.write(self.node.state) {
+            Err(error) if self.journal.failure.is_none() && self.journal.step < Step::Tidy => Err(error),
+            result => {
+                self.note_if_failed(result);
+                Ok(())
+            }
+        }
+    }
+
+    fn note_if_failed<T>(&mut self, result: Result<T, impl ToString>) -> Option<T> {
+        result.map_err(|error| self.caution(error.to_string())).ok()
+    }
+
+    fn caution(&mut self, text: String) {
+        if !self.report.cautions.contains(&text) {
+            (self.node.on_event)(Event::Notice(&format!("Caution: {text}.")));
+            self.report.cautions.push(text);
+        }
+    }
+
+    fn check_abort(&self) -> Result<(), Error> {
+        let asked = self.node.abort.load(Ordering::Relaxed) || self.node.state.path(ABORT_FILE).exists();
+        if asked && self.journal.failure.is_none() { Err(Error::Aborted) } else { Ok(()) }
+    }
+
+    fn assess(&self, observation: &Observation) -> Assessment {
+        Assessment::of(
+            proxyshift_kernel::Snapshot::read(self.node.host_root, &proxyshift_dataplane::Summary),
+            observation,
+            &[],
+        )
+    }
+
+    /// Whether kube-proxy has synced, in `mode`, every family that the standby serves.
+    fn is_synced(&self, observation: &Observation, mode: Mode) -> bool {
+        let families = || self.served.maps.iter().map(|(plane, _)| plane.family);
+        let claims = |proxy: &proxyshift_model::KubeProxy| {
+            proxy.mode == mode
+                && proxy.sync.latest().is_some()
+                && families().all(|family| proxy.sync.last(family).is_some())
+        };
+        observation.proxy().is_some_and(claims)
+            && self.assess(observation).live.is_some_and(|live| {
+                !live.synced.is_empty() && families().all(|family| live.synced.contains(&family))
+            })
+    }
+
+    fn stop_guarding_bystanders(&mut self) {
+        if let Some(guard) = self.bystanders.take()
+            && let Some(Some(gone)) = self.note_if_failed(guard.finish())
+        {
+            self.report.foreign_ipvs_gone_seconds =
+                Some(gone.as_secs_f64().max(self.report.foreign_ipvs_gone_seconds.unwrap_or(0.0)));
+        }
+    }
+}

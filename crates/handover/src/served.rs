@@ -1,0 +1,115 @@
+//! What the standby serves: the old rules' routes, and what clients remember of them.
+
+use proxyshift_dataplane::{Assessment, Plane, routes};
+use proxyshift_model::{Family, Frontend, Route, ServiceMap};
+use proxyshift_state::{Document, StateDir};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error,
+    affinity::{self, Record},
+    health::Answer,
+};
+
+const FILE: &str = "handover.routes";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Served {
+    /// Only the families that have Services.
+    pub maps: Vec<(Plane, ServiceMap)>,
+    pub(crate) affinity: Vec<Record>,
+    pub(crate) health: Vec<Answer>,
+}
+
+impl Document for Served {
+    const KIND: &'static str = "handover-routes";
+    const VERSION: u32 = 1;
+}
+
+/// The routes from before the latest handover, finished or not.
+pub fn last_served(state: &StateDir) -> Result<Option<Served>, Error> {
+    Ok(state.read(FILE)?)
+}
+
+/// The running kube-proxy's routes, in each family that has any.
+pub(crate) fn decode_live(assessment: &mut Assessment) -> Result<Vec<(Plane, routes::Decoded)>, Error> {
+    let planes: Vec<Plane> =
+        Family::ALL.into_iter().filter_map(|family| assessment.live.as_ref()?.plane(family)).collect();
+    let mut decoded = Vec::new();
+    for plane in planes.into_iter() {
+        if assessment.programmed.contains(&plane) && !assessment.frontends(plane).is_empty() {
+            decoded.push((plane, routes::read(assessment, plane, &|_| true)?));
+        }
+    }
+    Ok(decoded)
+}
+
+/// The rules that stand in the way of a copy, in a sentence.
+pub(crate) fn not_understood(decoded: &[(Plane, routes::Decoded)]) -> Option<String> {
+    let mut rules = decoded.iter().flat_map(|(_, decoded)| &decoded.not_understood);
+    let first = rules.next()?;
+    Some(match rules.count() {
+        0 => first.clone(),
+        more => format!("{first}, and {more} more"),
+    })
+}
+
+impl Served {
+    /// A rule is never guessed at: a standby without it might let in what it keeps out.
+    pub(crate) fn read(assessment: &mut Assessment) -> Result<Served, Error> {
+        let decoded = decode_live(assessment)?;
+        if let Some(problem) = assessment.snapshot.problems().pop() {
+            return Err(Error::Unchecked(problem));
+        }
+        if let Some(rules) = not_understood(&decoded) {
+            return Err(Error::Refused(format!(
+                "kube-proxy's rules cannot be copied, as this is not understood: {rules}"
+            )));
+        }
+        let affinity = decoded.iter().flat_map(|(plane, decoded)| affinity::read(*plane, decoded)).collect();
+        Ok(Served {
+            maps: decoded.into_iter().map(|(plane, decoded)| (plane, decoded.map)).collect(),
+            affinity,
+            health: Vec::new(),
+        })
+    }
+
+    pub(crate) fn save(&self, state: &StateDir) -> Result<(), Error> {
+        Ok(state.write(FILE, self)?)
+    }
+
+    pub(crate) fn routes(&self) -> impl Iterator<Item = (&Frontend, &Route)> {
+        self.maps.iter().flat_map(|(_, map)| &map.routes)
+    }
+
+    pub(crate) fn route(&self, frontend: &Frontend) -> Option<&Route> {
+        self.maps.iter().find_map(|(_, map)| map.routes.get(frontend))
+    }
+
+    pub(crate) fn frontends(&self) -> usize {
+        self.maps.iter().map(|(_, map)| map.routes.len()).sum()
+    }
+
+    /// The frontend that takes packets for this destination.
+    pub(crate) fn frontend_at(
+        &self,
+        destination: std::net::SocketAddr,
+        protocol: proxyshift_model::Protocol,
+        is_local: bool,
+    ) -> Option<Frontend> {
+        let family = Family::of(destination.ip());
+        let (_, map) = self.maps.iter().find(|(plane, _)| plane.family == family)?;
+        let on_node = is_local && map.node_port_addresses.include(destination.ip());
+        let node_port = on_node.then(|| Frontend::node_port(family, protocol, destination.port()));
+        [Frontend::at(destination, protocol)]
+            .into_iter()
+            .chain(node_port)
+            .find(|frontend| map.routes.contains_key(frontend))
+    }
+
+    /// Someone is wiping the old rules: Services do not go by the half.
+    pub(crate) fn is_mass_deletion(&self, next: &Served) -> bool {
+        let lost = self.routes().filter(|(frontend, _)| next.route(frontend).is_none()).count();
+        next.maps.is_empty() || (lost > 3 && lost * 2 > self.frontends())
+    }
+}

@@ -1,0 +1,114 @@
+//! The standby's base chains, which lead packets to its maps.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use ipnet::IpNet;
+use proxyshift_dataplane::Plane;
+use proxyshift_kernel::{
+    nftables::{Key, SetSpec, TableWriter},
+    ruleset::{Action, Base, ChainKind, CtStates, Effect, Field, Hook, Lookup, Rule, Test, Value},
+};
+use proxyshift_model::{Family, Mode, NodePortAddresses, Protocol, ServiceMap};
+
+use super::Kind;
+use crate::{Error, health::Answer};
+
+/// Ahead of kube-proxy, and of neighbours' hostPort and connmark rules.
+const DESTINATION_NAT: i32 = -105;
+const SOURCE_NAT: i32 = 95;
+
+pub(super) fn write(
+    table: &mut TableWriter<'_>,
+    plane: Plane,
+    map: &ServiceMap,
+    mark: u32,
+    health: Option<(u16, &[Answer])>,
+) -> Result<(), Error> {
+    let base = |kind, hook, priority| Some(Base { hook, priority, kind, drops_by_default: false });
+    let dispatch = |kind: Kind| {
+        Rule::doing(Action::VerdictMap(Lookup { set: kind.name("frontends"), key: kind.fields(None) }))
+    };
+    let node_ports = match &map.node_port_addresses {
+        NodePortAddresses::AllLocal { loopback: true } => {
+            dispatch(Kind::NodePort).when(Test::DestinationIsLocal)
+        }
+        NodePortAddresses::AllLocal { loopback: false } => dispatch(Kind::NodePort)
+            .when(Test::DestinationIsLocal)
+            .unless(Test::Destination(loopback(plane.family))),
+        NodePortAddresses::Only(addresses) => {
+            dispatch(Kind::NodePort).when(destination_in(table, "node-port-addresses", addresses))
+        }
+    };
+    let services = [dispatch(Kind::Address), node_ports];
+    let health = health.map(|(responder, answers)| redirect_health_checks(table, responder, answers));
+    table.chain(
+        "prerouting",
+        base(ChainKind::Nat, Hook::Prerouting, DESTINATION_NAT),
+        &services.iter().cloned().chain(health.into_iter().flatten()).collect::<Vec<_>>(),
+    )?;
+    table.chain("output", base(ChainKind::Nat, Hook::Output, DESTINATION_NAT), &services)?;
+
+    let hairpin = [Field::Source, Field::Destination];
+    table.set("hairpins", SetSpec { key: &hairpin, ..SetSpec::default() });
+    let backends: BTreeSet<IpAddr> =
+        map.routes.values().flat_map(|route| route.backends()).map(|backend| backend.ip()).collect();
+    table.elements(
+        "hairpins",
+        backends.into_iter().map(|address| Key::default().address(address).address(address).to(Value::None)),
+    );
+    let masquerading = [
+        Rule {
+            effects: vec![Effect::SetMark { keep: !mark, flip: 0 }],
+            ..Rule::doing(Action::Masquerade).when(Test::Mark { value: mark, mask: mark })
+        },
+        Rule::doing(Action::Masquerade)
+            .when(Test::CtState(CtStates::DNAT))
+            .when(Test::InSet(Lookup { set: "hairpins".into(), key: hairpin.to_vec() })),
+    ];
+    table.chain("postrouting", base(ChainKind::Nat, Hook::Postrouting, SOURCE_NAT), &masquerading)?;
+
+    // In ipvs mode these addresses are local, and guarded on input by `drain`.
+    if plane.mode != Mode::Ipvs && !(map.closed_addresses.is_empty() && map.dropped_ranges.is_empty()) {
+        let new = |action| Rule::doing(action).when(Test::CtState(CtStates::NEW));
+        let closed = new(Action::Reject).when(destination_in(table, "cluster-ips", &map.closed_addresses));
+        let rules: Vec<Rule> = [closed]
+            .into_iter()
+            .chain(map.dropped_ranges.iter().map(|range| new(Action::Drop).when(Test::Destination(*range))))
+            .collect();
+        table.chain("filter-forward", base(ChainKind::Filter, Hook::Forward, 0), &rules)?;
+        table.chain("filter-output", base(ChainKind::Filter, Hook::Output, 0), &rules)?;
+    }
+    Ok(())
+}
+
+fn destination_in(table: &mut TableWriter<'_>, set: &str, addresses: &BTreeSet<IpAddr>) -> Test {
+    table.set(set, SetSpec { key: &[Field::Destination], ..SetSpec::default() });
+    table.elements(set, addresses.iter().map(|&address| Key::default().address(address).to(Value::None)));
+    Test::InSet(Lookup { set: set.to_owned(), key: vec![Field::Destination] })
+}
+
+/// A port on which any kube-proxy listens is left to it, so nothing has to notice when that changes.
+fn redirect_health_checks(table: &mut TableWriter<'_>, responder: u16, answers: &[Answer]) -> [Rule; 2] {
+    let key = [Field::Protocol, Field::DestinationPort];
+    table.set("health-ports", SetSpec { key: &key, ..SetSpec::default() });
+    let ports: BTreeSet<u16> = answers.iter().map(|answer| answer.listener.port()).collect();
+    table.elements(
+        "health-ports",
+        ports.into_iter().map(|port| Key::default().protocol(Protocol::Tcp).port(port).to(Value::None)),
+    );
+    let check = |action| {
+        let to_port = Test::InSet(Lookup { set: "health-ports".into(), key: key.to_vec() });
+        Rule::doing(action)
+            .when(to_port)
+            .when(Test::DestinationIsLocal)
+            .when(Test::Protocol(Protocol::Tcp.number()))
+    };
+    [check(Action::Return).when(Test::HasSocket), check(Action::Redirect(Some(responder)))]
+}
+
+fn loopback(family: Family) -> IpNet {
+    match family {
+        Family::V4 => IpNet::new_assert([127, 0, 0, 0].into(), 8),
+        Family::V6 => IpAddr::from(std::net::Ipv6Addr::LOCALHOST).into(),
+    }
+}
