@@ -62,6 +62,8 @@ pub struct Fate<'a> {
     /// The rule that ends its way. Without one, the chain's policy does.
     pub end: Option<Step<'a>>,
     pub dropped: bool,
+    /// The RETURN that takes it out of the base chain itself.
+    pub returned: Option<Step<'a>>,
     /// Rules before that which would end its way if their undecided tests match.
     pub maybe: Vec<Step<'a>>,
     /// Rules that change, or may change, its marks or tracking.
@@ -131,7 +133,10 @@ impl<'a> Walker<'a, '_> {
                         may_have_returned.get_or_insert(step);
                         continue;
                     }
-                    Action::Return => return None,
+                    Action::Return => {
+                        self.fate.returned = self.fate.returned.or((depth == 0).then_some(step));
+                        return None;
+                    }
                     Action::Jump(target) | Action::Goto(target) => {
                         self.chain(target, certain && sure, depth + 1)
                     }
@@ -187,6 +192,12 @@ impl<'a> Walker<'a, '_> {
         Some(match test {
             Test::Family(family) => *family == packet.family,
             Test::Source(network) => network.contains(&packet.source?),
+            Test::Destination(network) if network.addr().is_multicast() => false,
+            Test::Destination(network)
+                if network.addr().is_loopback() && packet.from_local == Some(false) =>
+            {
+                false
+            }
             Test::Destination(network) => network.contains(&packet.destination?),
             // Whatever it is, a Service's packet is not ICMP.
             Test::Protocol(number) => {
@@ -217,10 +228,11 @@ impl<'a> Walker<'a, '_> {
         })
     }
 
-    /// Only what is local crosses loopback, so that much is known without the interface's name.
+    /// Without the interface's name, this much is known: it is not loopback, nor Docker's own bridge.
     fn crosses(&self, interface: &Interface, name: &Option<String>, local: Option<bool>) -> Option<bool> {
         match name {
             Some(name) => Some(self.is_interface(interface, name)),
+            None if *interface == Interface::Named("docker0".into()) => Some(false),
             None => (local == Some(false) && self.is_interface(interface, "lo")).then_some(false),
         }
     }

@@ -30,6 +30,12 @@ fn each_finding_fires_and_its_near_miss_does_not() {
         ("forward-policy", "block", "ip6tables -A FORWARD -j REJECT".into()),
         ("forward-policy", "warn", "iptables -P FORWARD DROP; iptables -A FORWARD -m limit -j ACCEPT".into()),
         ("forward-policy", "pass", "iptables -P FORWARD DROP; iptables -N cni; iptables -A cni -j ACCEPT; iptables -A FORWARD -j cni".into()),
+        ("forward-policy", "warn", "iptables -A FORWARD -o cni0 -j DROP".into()),
+        ("forward-policy", "pass", "iptables -I FORWARD -o cni0 -j DROP; iptables -A FORWARD -o docker0 -j DROP".into()),
+        ("forward-policy", "block", "iptables -P FORWARD DROP; iptables -A FORWARD -m conntrack --ctstate DNAT,NEW -j ACCEPT".into()),
+        ("forward-policy", "pass", "iptables -N cali-to; iptables -A cali-to -j DROP; iptables -A FORWARD -o cali+ -j cali-to".into()),
+        ("input-policy", "warn", "iptables -A INPUT -p tcp --syn -j REJECT".into()),
+        ("input-policy", "pass", "iptables -A INPUT -s 192.0.2.9 -j REJECT; iptables -A INPUT -d 224.0.0.0/4 -j DROP".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --dport 32000 -j ACCEPT; iptables -A INPUT -j REJECT".into()),
         ("input-policy", "pass", "iptables -A INPUT -p tcp -m multiport --dports 22,32000:32001 -j ACCEPT; iptables -A INPUT -j REJECT".into()),
         ("input-policy", "pass", "ip6tables -P INPUT DROP".into()),
@@ -37,6 +43,9 @@ fn each_finding_fires_and_its_near_miss_does_not() {
         ("hook-order", "block", "iptables -t nat -I OUTPUT -d 10.96.0.0/16 -j ACCEPT".into()),
         ("hook-order", "warn", format!("iptables -t nat -A PREROUTING {dnat}")),
         ("hook-order", "warn", "iptables -t nat -A PREROUTING -i eni+ -j CONNMARK --set-mark 0x80/0x80".into()),
+        ("hook-order", "block", "iptables -t nat -I PREROUTING -d 10.96.0.11 -j RETURN".into()),
+        ("hook-order", "pass", "iptables -t nat -A PREROUTING -d 10.96.0.11 -j RETURN".into()),
+        ("hook-order", "warn", native(-100).replace("10.96.0.11", "{ 10.96.0.12, 10.96.0.13 }")),
         ("hook-order", "warn", native(-100)),
         ("hook-order", "pass", native(-110)),
         ("hook-order", "pass", "iptables -t nat -I PREROUTING -d 10.96.0.11 -p tcp --dport 81 -j DNAT --to 10.1.1.1".into()),
@@ -61,6 +70,19 @@ fn each_finding_fires_and_its_near_miss_does_not() {
             expect_finding(&node, "", id, status);
         }
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn going_to_ipvs_needs_an_open_input_chain() {
+    let node = Sandbox::new();
+    node.load(Capture::Iptables);
+    expect_finding(&node, "--to ipvs", "input-policy", "pass");
+    node.sh("iptables -P INPUT DROP; iptables -A INPUT -d 10.96.0.0/16 -j ACCEPT; iptables -A INPUT -p tcp --dport 22 -j ACCEPT");
+    apply_fix(&node, &expect_finding(&node, "--to ipvs", "input-policy", "warn"));
+    expect_finding(&node, "--to ipvs", "input-policy", "pass");
+    node.sh("iptables -F INPUT");
+    expect_finding(&node, "--to ipvs", "input-policy", "block");
 }
 
 #[test]
@@ -141,6 +163,15 @@ fn a_site_rule_loses_its_turn_until_fixed() {
     assert_eq!(backend(), "b");
     lab.start_proxy(Proxy::mode("nftables"));
     assert_eq!(backend(), "b", "it survives a restart too");
+
+    lab.sh("nft delete table ip site; iptables -t nat -F PREROUTING");
+    lab.start_proxy(Proxy::mode("iptables"));
+    lab.sh("iptables -t nat -I PREROUTING -d 10.96.0.12 -j RETURN");
+    let finding = expect_finding(&lab, "", "hook-order", "block");
+    lab.start_proxy(Proxy::mode("nftables"));
+    assert_eq!(backend(), "a", "the exemption is lost");
+    apply_fix(&lab, &finding);
+    assert_eq!(answers(&lab.client, "10.96.0.12:80"), None);
 }
 
 #[test]
@@ -158,7 +189,7 @@ fn stale_chains_keep_answering_through_a_reference_or_the_other_backend_until_fi
 
     lab.api.create([web()]);
     lab.start_proxy(Proxy::mode("iptables"));
-    lab.sh("iptables -t nat -A PREROUTING -i pod+ -m comment --comment 'site rule' -j KUBE-SERVICES");
+    lab.sh("iptables -t nat -A PREROUTING -i pod+ -m comment --comment \"kube-vip's rule\" -j KUBE-SERVICES");
     let finding = expect_finding(&lab, "", "foreign-references", "block");
     switch_and_delete();
     assert!(answers(&lab.client, address).is_some());
@@ -204,4 +235,17 @@ fn a_neighbours_virtual_server_is_wiped_until_fixed() {
     assert!(!works());
     lab.sh(put_back);
     eventually("the virtual server answers again", works);
+
+    // The same machine shows that ipvs mode and the others meet different firewall chains.
+    lab.api.create([Service::new("web", "10.96.0.13", &[Pod::A]).node_port(30080)]);
+    lab.start_proxy(Proxy::mode("ipvs"));
+    lab.sh("nft 'add table inet fw; add chain inet fw relay { type filter hook forward priority 0; policy drop; }
+            add rule inet fw relay ct state established accept'");
+    let works = || answers(&lab.ext, "192.168.50.10:30080").is_some();
+    eventually("the NodePort answers", works);
+    let finding = expect_finding(&lab, "", "forward-policy", "block");
+    lab.start_proxy(Proxy::mode("nftables"));
+    assert!(!works());
+    apply_fix(&lab, &finding);
+    eventually("the NodePort answers again", works);
 }

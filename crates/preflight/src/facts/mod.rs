@@ -45,6 +45,10 @@ impl Facts {
         self.observation.proxy()
     }
 
+    pub(crate) fn pod_networks(&self) -> &[ipnet::IpNet] {
+        self.proxy().and_then(|proxy| proxy.config.as_ref()).map_or(&[], |config| &config.cluster_cidrs)
+    }
+
     /// The rules that serve traffic now: the running kube-proxy's, or with none, all that are hooked.
     pub(crate) fn serving(&self) -> Vec<Plane> {
         serving(&self.assessment)

@@ -1,6 +1,12 @@
 use jiff::Timestamp;
 use proxyshift_dataplane::{Live, Plane};
-use proxyshift_kernel::{Source, conntrack::Statistics, links::Link, nfacct::Counter};
+use proxyshift_kernel::{
+    Source,
+    conntrack::Statistics,
+    links::Link,
+    nfacct::Counter,
+    ruleset::{Table, TableId},
+};
 use proxyshift_model::{
     Backend, ConfiguredMode, Family, Frontend,
     Mode::{self, *},
@@ -144,6 +150,46 @@ fn a_bug_needs_its_release_mode_and_circumstance() {
         let mut facts = node(proxy(Iptables, release, ""), Nftables);
         facts.traffic.node_ports.health_checks.insert(32000);
         expect(&facts, "known-bugs", status);
+    }
+}
+
+#[test]
+fn each_other_bug_has_a_near_miss_in_release_and_in_circumstance() {
+    fn foreign_set(facts: &mut Facts, table: &str) {
+        let sets = [("s".to_owned(), Default::default())].into();
+        let table = Table { sets, ..Table::new(TableId::new(Backend::Nft, Family::V4, table)) };
+        facts.assessment.snapshot.nftables = Source::Present(vec![table]);
+    }
+    type Circumstance = fn(&mut Facts, bool);
+    let relay = "featureGates: {KubeProxyNFTablesLocalhostNodePorts: true}\nnodePortAddresses: [localhost]";
+    let rows: [(&str, &str, &str, Circumstance); 6] = [
+        ("136786", "1.34.6", "1.34.7", |facts, on| {
+            foreign_set(facts, if on { "site" } else { "kube-proxy" })
+        }),
+        ("130401", "1.32.9", "1.33.0", |facts, on| {
+            facts.traffic.kernel = Release::parse(if on { "5.12" } else { "5.13" })
+        }),
+        ("135639", "1.36.1", "1.28.0", |facts, on| facts.traffic.services = 4999 + usize::from(on)),
+        ("129982", "1.32.2", "1.32.3", |facts, on| {
+            let table = Statistics { entries: 99_999 + u64::from(on), ..Statistics::default() };
+            facts.assessment.snapshot.conntrack = Source::Present(table);
+        }),
+        ("125467", "1.31.9", "1.32.0", |facts, on| {
+            let protocol = if on { Protocol::Udp } else { Protocol::Tcp };
+            facts.traffic.node_ports.ports.insert(Frontend::node_port(Family::V4, protocol, 30053));
+        }),
+        ("142183", "1.37.0", "1.36.9", |_, _| ()),
+    ];
+    for (source, with_bug, without, circumstance) in rows {
+        for (release, on, status) in [(with_bug, true, Warn), (with_bug, false, Pass), (without, true, Pass)]
+        {
+            let yaml = if on && source == "142183" { relay } else { "" };
+            let mut facts = node(proxy(Iptables, release, yaml), Nftables);
+            circumstance(&mut facts, on);
+            let finding = with_proxy(&facts, known_bugs::check);
+            let cited = finding.evidence.concat().ends_with(source);
+            assert_eq!((finding.status, cited), (status, status == Warn), "{source} {release} {on}");
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod features;
 mod foreign_ipvs;
 mod hook_order;
+mod ipvs_path;
 mod leftovers;
 mod policy;
 mod references;

@@ -54,9 +54,8 @@ fn goes(table: &Table, chain: &str, target: Mode) -> bool {
 
 fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
     let owner = Neighbour::of_chain(&table.id, chain).map_or(String::new(), |owner| format!("{owner}'s "));
-    let evidence = [format!("{}, {owner}chain {}: `{rule}` uses {used}", table.id, printable(chain))];
-    let tool = table.id.program();
-    let (table_name, chain_name) = (shell::word(&table.id.name), shell::word(chain));
+    let evidence =
+        [format!("{}, {owner}chain {}: `{rule}` uses {}", table.id, printable(chain), printable(used))];
     if used == MARKER {
         // The chain stays, and nftables mode masquerades on the same mark.
         return Finding::warn(format!(
@@ -77,10 +76,22 @@ fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
         ),
     };
     let fix = match rule.action.chain() {
-        Some(_) => format!(
-            "{tool} -t {table_name} -S {chain_name} | grep -- '-[jg] {used}$' | grep -v -- '--comment \"kube' | sed 's/^-A/-D/' | xargs -rL1 {tool} -t {table_name}"
-        ),
+        Some(_) => delete_jumps(table, chain, used),
         None => format!("# Remove or replace that rule in {}.", table.id),
     };
     finding.evidence(evidence).fix(fix)
+}
+
+/// Deletes by content, since positions shift. Only iptables-restore reads back the quoting that `-S` prints.
+fn delete_jumps(table: &Table, chain: &str, target: &str) -> String {
+    const OWN_JUMP: &str =
+        r#"^-A [A-Z]+ (-m conntrack --ctstate NEW )?-m comment --comment "kube(rnetes|-proxy) [^"]*" -j"#;
+    let (tool, name) = (table.id.program(), shell::word(&table.id.name));
+    let has_own = table.rules(chain).iter().any(|rule| catalogue::jump(&table.id, chain, rule).is_some());
+    let spare_own = if has_own { format!(" | grep -vE '{OWN_JUMP}'") } else { String::new() };
+    format!(
+        "(echo '*'{name}; {tool} -t {name} -S {} | grep -- {}{spare_own} | sed -n 's/^-A/-D/p'; echo COMMIT) | {tool}-restore --noflush",
+        shell::word(chain),
+        shell::word(&format!("-[jg] {target}$")),
+    )
 }
