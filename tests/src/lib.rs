@@ -18,6 +18,7 @@ pub mod provision;
 mod proxy;
 mod role;
 mod sandbox;
+mod switching;
 mod topology;
 mod wait;
 mod world;

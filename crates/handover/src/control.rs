@@ -37,7 +37,7 @@ pub struct Handover<'a> {
     pub on_event: &'a dyn Fn(Event<'_>),
     /// Set to turn back, as Ctrl-C does.
     pub abort: &'a AtomicBool,
-    /// For the switch and the first sync together. The way back gets as long again.
+    /// For the switch and the first sync together. The way back gets as long again, and two minutes at least.
     pub timeout: Duration,
 }
 

@@ -1,6 +1,7 @@
 //! `cargo lab bench`: proxyshift and the stock tool, side by side on the same state.
 
 mod cost;
+mod handover;
 mod tools;
 
 use std::{thread::available_parallelism, time::Duration};
@@ -10,12 +11,27 @@ pub(crate) use cost::measure;
 /// Which comparisons to run, and at what sizes.
 #[derive(clap::Args)]
 pub struct Bench {
+    /// What to measure
+    #[arg(value_enum, default_values = ["tools", "handover", "standby"])]
+    parts: Vec<Part>,
     /// How many Services, each with 5 endpoints
-    #[arg(long, value_delimiter = ',', default_value = "100,1000")]
+    #[arg(long, value_delimiter = ',', default_value = "100,1000", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=12_000))]
     services: Vec<usize>,
     /// Each figure is the median of so many runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    /// inspect, check and cleanup
+    Tools,
+    /// Connections lost between iptables and nftables modes
+    Handover,
+    /// Connections lost in leaving ipvs mode
+    Ipvs,
+    /// The cost of arming a node
+    Standby,
 }
 
 impl Bench {
@@ -27,9 +43,24 @@ impl Bench {
             available_parallelism().map_or(1, usize::from),
             self.runs
         );
-        tools::heading();
-        for &services in &self.services {
-            tools::compare(services, self.runs.into());
+        let (sizes, runs) = (|| self.services.iter().copied(), self.runs.into());
+        for part in &self.parts {
+            match part {
+                Part::Tools => {
+                    tools::heading();
+                    sizes().for_each(|services| tools::compare(services, runs));
+                }
+                Part::Handover => {
+                    handover::heading();
+                    sizes().for_each(handover::compare);
+                }
+                Part::Ipvs => {
+                    handover::heading();
+                    handover::compare_ipvs();
+                }
+                Part::Standby => sizes().for_each(|services| handover::standby(services, runs)),
+            }
+            println!();
         }
     }
 }

@@ -18,7 +18,7 @@ pub(super) fn compare(services: usize, runs: usize) {
     ] {
         let lab = Lab::new();
         let node = lab.backend(backend);
-        lab.api.create(Service::fillers(services));
+        lab.api.create(Service::fillers_for_benchmark(services));
         lab.start_proxy(Proxy::mode(mode).backend(backend));
         let row = |work: &str, ours: Cost, tool: &str, stock: Cost| {
             let cells = |cost: Cost| {

@@ -130,6 +130,11 @@ impl Service {
     #[track_caller]
     pub fn fillers(count: usize) -> Vec<Self> {
         assert!(count <= MOST_FILLERS, "{count} Services are more than the lab's limit of {MOST_FILLERS}");
+        Self::fillers_for_benchmark(count)
+    }
+
+    /// Without the limit, for a run that has the machine to itself.
+    pub(crate) fn fillers_for_benchmark(count: usize) -> Vec<Self> {
         let address = |n: usize| format!("10.244.{}.{}", 2 + n / 250, 2 + n % 250);
         let filler = |n: usize| {
             let mut service =

@@ -1,5 +1,6 @@
 //! `cargo lab demo`. Each act builds its own lab and checks every claim that it makes.
 
+mod handover;
 mod narrator;
 mod residue;
 
@@ -10,7 +11,10 @@ struct Act {
     play: fn(&mut Narrator),
 }
 
-const ACTS: &[Act] = &[Act { title: "A deleted Service that still answers", play: residue::play }];
+const ACTS: &[Act] = &[
+    Act { title: "A deleted Service that still answers", play: residue::play },
+    Act { title: "A change of mode that loses nothing", play: handover::play },
+];
 
 /// Panics at the first claim that does not hold.
 pub fn demo() {

@@ -136,6 +136,8 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
     };
     lab.start_proxy(proxy());
     let (exec, sticky) = (lab.restart_command(proxy()), sticky_backends(&lab));
+    // The first check loads modules, which in the VM takes longer than a handshake may wait.
+    lab.proxyshift("migrate --dry-run").exits(1).says("foreign-ipvs");
     let clients = Clients::start(&lab);
     // These handshakes stay half open through the whole handover: pod b hears no SYN-ACK.
     lab.b.sh("nft 'add table ip late; add chain ip late input { type filter hook input priority 0; }; add rule ip late input tcp sport 80 tcp dport 20000-20009 drop'");

@@ -1,6 +1,9 @@
 //! The steps in which kube-proxy is replaced.
 
-use std::{thread, time::Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use proxyshift_cleanup::{Cleaner, Selection};
 use proxyshift_model::{Mode, Observation, counted};
@@ -11,11 +14,14 @@ use crate::{
     watch::{ProcessId, Startup, process_of},
 };
 
+/// A timeout that was too short for the way there must not strand the node.
+const LEAST_FOR_THE_WAY_BACK: Duration = Duration::from_secs(120);
+
 impl Run<'_, '_> {
     /// Ends when the kube-proxy that is in the way has gone.
     pub(super) fn switch(&mut self, goal: Mode) -> Result<String, Error> {
         let (acts, going_back) = (self.node.switch.acts(), self.journal.failure.is_some());
-        self.deadline = Instant::now() + self.node.timeout;
+        self.deadline = Instant::now() + *self.patience().get_ref();
         if self.bystanders.is_none()
             && !self.journal.bystanders.is_empty()
             && (goal == Mode::Nftables || self.journal.to == Mode::Nftables)
@@ -148,7 +154,8 @@ impl Run<'_, '_> {
     }
 
     fn patience(&self) -> humantime::FormattedDuration {
-        humantime::format_duration(self.node.timeout)
+        let least = if self.journal.failure.is_some() { LEAST_FOR_THE_WAY_BACK } else { Duration::ZERO };
+        humantime::format_duration(self.node.timeout.max(least))
     }
 }
 
