@@ -5,7 +5,7 @@ use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
 
 use crate::{
-    commands::{check, cleanup, explain, inspect, migrate, restore, routes},
+    commands::{check, cleanup, explain, inspect, migrate, restore, routes, verify},
     daemon,
     exit::Exit,
     host::Host,
@@ -96,6 +96,9 @@ enum Command {
     /// Turn a running or interrupted handover back
     #[command(after_help = "Example:\n  proxyshift abort")]
     Abort(Switching),
+    /// Compare the live rules with the API, and with those before the last handover. Changes nothing
+    #[command(after_help = "Example:\n  KUBECONFIG=/etc/kubernetes/admin.conf proxyshift verify")]
+    Verify,
     /// Run the daemon: requests from the Node's annotation, and metrics
     #[command(
         after_help = "Examples:\n  proxyshift agent --node-name worker-1\n  proxyshift agent --standalone --listen 127.0.0.1:19249"
@@ -106,7 +109,8 @@ enum Command {
 impl Cli {
     pub fn run(self) -> Exit {
         let finder = Finder { host_root: self.host_root, url: self.kube_proxy_url };
-        let (host, format) = (Host { state: StateDir::new(self.state_dir), finder }, self.output);
+        let host = Host { state: StateDir::new(self.state_dir), finder, api: Default::default() };
+        let format = self.output;
         let result = match self.command {
             Command::Inspect(args) => inspect::run(&host, &args, format),
             Command::Routes => routes::run(&host, format),
@@ -117,6 +121,7 @@ impl Cli {
             Command::Migrate(args) => migrate::migrate(&host, &args, format),
             Command::Rollback(args) => migrate::rollback(&host, &args, format),
             Command::Abort(switching) => migrate::abort(&host, &switching, format),
+            Command::Verify => verify::run(&host, format),
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
         };
         result.unwrap_or_else(|error| {

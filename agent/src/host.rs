@@ -10,10 +10,13 @@ use proxyshift_model::{Declared, Mode, Observation, Preflight, ResidueCount};
 use proxyshift_preflight::{Facts, judge};
 use proxyshift_state::{Lock, StateDir};
 
+use crate::declared::{self, ApiAccess};
+
 #[derive(Clone)]
 pub struct Host {
     pub state: StateDir,
     pub finder: Finder,
+    pub api: ApiAccess,
 }
 
 /// What the daemon keeps of a scan.
@@ -73,7 +76,7 @@ impl Host {
 
     /// What the API says this node should route. The error says why it could not be asked.
     pub fn declared(&self) -> Result<Declared, String> {
-        Err("no API server is configured".to_owned())
+        declared::ask(self).map_err(|error| error.to_string())
     }
 
     pub fn with_cleaner<T>(&self, work: impl FnOnce(&Cleaner<'_>) -> T) -> T {
@@ -84,8 +87,12 @@ impl Host {
         })
     }
 
-    /// Finishes a change that a crash interrupted, and says what it did.
+    /// Finishes a change that a crash interrupted, and says what it did. One that is part of an
+    /// unfinished handover is left to that, which may need the old rules for its way back.
     pub fn recover(&self) -> anyhow::Result<Option<String>> {
+        if !matches!(proxyshift_handover::pending(&self.state), Ok(None)) {
+            return Ok(None);
+        }
         self.with_cleaner(|cleaner| {
             if cleaner.interrupted().is_some() { Ok(cleaner.recover(&self.state.lock()?)?) } else { Ok(None) }
         })

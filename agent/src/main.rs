@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod daemon;
+mod declared;
 mod exit;
 mod host;
 mod requests;

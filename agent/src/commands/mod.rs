@@ -7,6 +7,7 @@ pub mod inspect;
 pub mod migrate;
 pub mod restore;
 pub mod routes;
+pub mod verify;
 
 use ipnet::IpNet;
 

@@ -1,7 +1,7 @@
 use std::{str::FromStr, time::Duration};
 
 use kube::{Client, Config, config::KubeConfigOptions};
-use proxyshift_model::printable;
+use proxyshift_model::{Declared, printable};
 
 use crate::{Error, OwnNode};
 
@@ -60,6 +60,15 @@ impl Credentials {
 
     /// Sends nothing yet.
     pub fn node(self, name: &str, server: Option<&Server>) -> Result<OwnNode, Error> {
+        Ok(OwnNode::new(self.client(server)?, name))
+    }
+
+    /// What the node of this name should route.
+    pub async fn declared(self, node_name: Option<&str>, server: Option<&Server>) -> Result<Declared, Error> {
+        crate::services::declared(&self.client(server)?, node_name).await
+    }
+
+    fn client(self, server: Option<&Server>) -> Result<Client, Error> {
         let mut config = self.config;
         if let Some(server) = server {
             config.cluster_url = server.url.parse().map_err(|_| Error::Address(server.url.clone()))?;
@@ -69,8 +78,7 @@ impl Credentials {
         // An HTTP proxy may itself lie behind a Service. Retries are paced by the caller.
         config.proxy_url = None;
         config.default_retry = false;
-        let client = Client::try_from(config).map_err(|error| Error::of("set up the API client", error))?;
-        Ok(OwnNode::new(client, name))
+        Client::try_from(config).map_err(|error| Error::of("set up the API client", error))
     }
 }
 

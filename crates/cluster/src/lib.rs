@@ -1,11 +1,14 @@
-//! The Kubernetes API as an agent uses it: one Node, written only through `nodes/status`, and Events.
+//! The Kubernetes API as an agent uses it: one Node, written only through `nodes/status`, Events, and
+//! what Services declare.
 
 mod backoff;
 mod connect;
+mod declare;
 mod error;
 mod event;
 mod node;
 mod report;
+mod services;
 
 pub use backoff::Backoff;
 pub use connect::{Credentials, Server};

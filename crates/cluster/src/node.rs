@@ -141,7 +141,7 @@ impl OwnNode {
     }
 }
 
-async fn call<T>(
+pub(crate) async fn call<T>(
     action: &'static str,
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,

@@ -1,8 +1,8 @@
 //! Whether new rules route as the old ones did, Service by Service.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use proxyshift_model::{Client, Declared, Frontend, Handling, Mode, Route, ServiceMap};
+use proxyshift_model::{Client, Declared, Frontend, Handling, Mode, NodePortAddresses, Route, ServiceMap};
 use serde::{Deserialize, Serialize};
 
 /// So many lines of each kind are kept; all are counted.
@@ -52,17 +52,8 @@ impl Parity {
     /// Adds one IP family.
     pub fn compare(&mut self, old: &ServiceMap, new: &ServiceMap, how: Comparison<'_>) {
         let mut doubts = Vec::new();
-        for frontend in old.routes.keys().chain(new.routes.keys()).collect::<BTreeSet<_>>() {
-            let (before, after) = (old.routes.get(frontend), new.routes.get(frontend));
-            self.frontends += 1;
-            if before == after {
-                self.identical += 1;
-                continue;
-            }
-            let Some((change, detail)) = difference(before, after, how) else {
-                self.expected += 1;
-                continue;
-            };
+        for (frontend, change, detail) in self.sift(old, new, how) {
+            let after = new.routes.get(frontend);
             match (how.declared.map(|declared| declared.disagreement(frontend, after)), change) {
                 (Some(None), Change::Masquerade) | (None, Change::Masquerade | Change::Service) => {
                     self.fail(frontend, &detail)
@@ -83,6 +74,54 @@ impl Parity {
                 note(&mut self.warnings, frontend, &detail);
             }
         }
+    }
+
+    /// Adds one IP family, any time after the handover. Services and kube-proxy's configuration may have
+    /// changed in every way since, so only the API's `objections` make a difference wrong.
+    pub fn compare_later(
+        &mut self,
+        (old_mode, old): (Mode, &ServiceMap),
+        (new_mode, new): (Mode, &ServiceMap),
+        objections: Option<&BTreeMap<Frontend, String>>,
+    ) {
+        let how = Comparison { old_mode, new_mode, declared: None, ignore_masquerade: false };
+        for (frontend, change, detail) in self.sift(old, new, how) {
+            match objections.map(|objections| objections.get(frontend)) {
+                Some(Some(objection)) => self.fail(frontend, &format!("{detail}; {objection}")),
+                Some(None) => self.changed_meanwhile += 1,
+                None => self.unconfirmed += 1,
+            }
+            if objections.is_none() || change == Change::Masquerade {
+                note(&mut self.warnings, frontend, &detail);
+            }
+        }
+    }
+
+    /// Counts the frontends that need no judgement, and gives the rest.
+    fn sift<'a>(
+        &mut self,
+        old: &'a ServiceMap,
+        new: &'a ServiceMap,
+        how: Comparison<'_>,
+    ) -> Vec<(&'a Frontend, Change, String)> {
+        let mut changes = Vec::new();
+        for frontend in old.routes.keys().chain(new.routes.keys()).collect::<BTreeSet<_>>() {
+            let (before, after) = (old.routes.get(frontend), new.routes.get(frontend));
+            self.frontends += 1;
+            if before == after {
+                self.identical += 1;
+                continue;
+            }
+            // Only nftables mode lists the NodePorts of a family in which they have no address.
+            let is_unreachable = frontend.ip().is_none()
+                && [old, new].iter().all(|map| map.node_port_addresses == NodePortAddresses::default())
+                && before.is_some() != after.is_some();
+            match difference(before, after, how).filter(|_| !is_unreachable) {
+                Some((change, detail)) => changes.push((frontend, change, detail)),
+                None => self.expected += 1,
+            }
+        }
+        changes
     }
 
     fn fail(&mut self, frontend: &Frontend, detail: &str) {

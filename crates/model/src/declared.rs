@@ -11,7 +11,8 @@ use crate::{Frontend, Handling, Route, printable};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Declared {
-    pub frontends: BTreeMap<Frontend, DeclaredRoute>,
+    /// Several Services may claim one external address, and kube-proxy then serves any of them.
+    pub frontends: BTreeMap<Frontend, Vec<DeclaredRoute>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,11 +44,14 @@ impl Declared {
         match (self.frontends.get(frontend), route) {
             (None, None) => None,
             (None, Some(_)) => Some("the API has no such Service".to_owned()),
-            (Some(declared), route) => {
-                let objection = route.map_or(Some("is not routed here".to_owned()), |route| {
-                    declared.objection(frontend, route)
-                })?;
-                Some(format!("Service {} {objection}", printable(&declared.service)))
+            (Some(claims), route) => {
+                let objections = claims.iter().map(|declared| {
+                    let objection = route.map_or(Some("is not routed here".to_owned()), |route| {
+                        declared.objection(frontend, route)
+                    })?;
+                    Some(format!("Service {} {objection}", printable(&declared.service)))
+                });
+                objections.collect::<Option<Vec<_>>>()?.into_iter().next()
             }
         }
     }
@@ -71,6 +75,11 @@ impl DeclaredRoute {
         };
         if !is_right {
             return Some("has other endpoints for this node".to_owned());
+        }
+        if !reached.is_empty()
+            && (route.from_pod.backends().is_empty() || route.from_host.backends().is_empty())
+        {
+            return Some("is closed to this node's own clients".to_owned());
         }
         if backends.is_empty() {
             return None;
@@ -106,5 +115,103 @@ impl DeclaredRoute {
             .filter(|endpoint| endpoint.ready || !any_ready)
             .map(|endpoint| endpoint.address);
         (self.local_only || !self.hinted).then(|| chosen.collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Protocol;
+
+    fn frontend() -> Frontend {
+        Frontend::at(([192, 0, 2, 1], 80).into(), Protocol::Tcp)
+    }
+
+    fn address(letter: u8) -> SocketAddr {
+        ([10, 0, 0, letter.to_ascii_lowercase()], 80).into()
+    }
+
+    /// `a` and `b` are on this node, `r` is not, and the place of `u` is unknown. Capitals are terminating.
+    fn service(endpoints: &str) -> DeclaredRoute {
+        let endpoint = |letter: u8| DeclaredEndpoint {
+            address: address(letter),
+            ready: letter.is_ascii_lowercase(),
+            on_this_node: (letter != b'u').then_some(!letter.eq_ignore_ascii_case(&b'r')),
+        };
+        let endpoints = endpoints.bytes().map(endpoint).collect();
+        DeclaredRoute { service: "ns/web".into(), endpoints, ..DeclaredRoute::default() }
+    }
+
+    fn route(backends: &str) -> Route {
+        let handling = match backends {
+            "drop" => Handling::Drop,
+            "reject" => Handling::Reject,
+            _ => Handling::Forward { backends: backends.bytes().map(address).collect(), masquerade: false },
+        };
+        let [from_pod, from_host, from_outside] = [(); 3].map(|()| handling.clone());
+        Route { from_pod, from_host, from_outside, allowed_sources: None, affinity: None }
+    }
+
+    fn objection(claims: &[DeclaredRoute], route: Option<Route>) -> String {
+        let frontends = (!claims.is_empty()).then(|| (frontend(), claims.to_vec())).into_iter().collect();
+        let found = Declared { frontends }.disagreement(&frontend(), route.as_ref());
+        found.unwrap_or_default().replace("Service ns/web ", "")
+    }
+
+    #[test]
+    fn backends_are_those_that_kube_proxy_would_choose() {
+        let local = |endpoints| DeclaredRoute { local_only: true, ..service(endpoints) };
+        let hinted = |endpoints| DeclaredRoute { hinted: true, ..service(endpoints) };
+        let other = "has other endpoints for this node";
+        for (declared, backends, expected) in [
+            (service("ar"), "ar", ""),
+            (service("ar"), "a", other),
+            (service("ar"), "reject", other),
+            (service("a"), "ab", "has no endpoint 10.0.0.98:80"),
+            (service(""), "reject", ""),
+            (service("aB"), "a", ""),
+            (service("aB"), "ab", other),
+            (service("AB"), "ab", ""),
+            (local("ar"), "a", ""),
+            (local("ar"), "ar", other),
+            (local("ar"), "drop", other),
+            (local("Ar"), "a", ""),
+            (local("r"), "drop", ""),
+            (local("r"), "reject", other),
+            (local("u"), "u", ""),
+            (local("u"), "drop", ""),
+            (hinted("ar"), "r", ""),
+            (hinted("ar"), "drop", other),
+        ] {
+            let found = objection(std::slice::from_ref(&declared), Some(route(backends)));
+            assert_eq!(found, expected, "{declared:?} as {backends}");
+        }
+    }
+
+    #[test]
+    fn presence_affinity_and_source_ranges_must_agree() {
+        assert_eq!(objection(&[], None), "");
+        assert_eq!(objection(&[], Some(route("a"))), "the API has no such Service");
+        assert_eq!(objection(&[service("a")], None), "is not routed here");
+        assert_eq!(objection(&[service("a"), service("b")], Some(route("b"))), "");
+        let judged = |route| objection(&[service("a")], Some(route));
+        assert_eq!(judged(Route { affinity: Some(5), ..route("a") }), "has another affinity");
+        assert!(judged(Route { from_pod: Handling::Drop, ..route("a") }).contains("own clients"));
+
+        let networks =
+            |text: &str| text.split_whitespace().map(|net| net.parse().unwrap()).collect::<Vec<_>>();
+        for (declared, allowed, agrees) in [
+            ("10.0.0.0/9 10.128.0.0/9", Some("10.0.0.0/8"), true),
+            ("10.0.0.0/8", Some("10.0.0.0/8 192.0.2.1/32"), true),
+            ("10.0.0.0/8", Some("10.0.0.0/8 192.0.2.2/32"), false),
+            ("10.0.0.0/8", None, false),
+            ("0.0.0.0/0", None, true),
+            ("", Some("10.0.0.0/8"), false),
+        ] {
+            let service = DeclaredRoute { source_ranges: networks(declared), ..service("a") };
+            let allowed_sources = allowed.map(|text| networks(text).into_iter().collect());
+            let found = objection(&[service], Some(Route { allowed_sources, ..route("a") }));
+            assert_eq!(found.is_empty(), agrees, "{declared} as {allowed:?}");
+        }
     }
 }

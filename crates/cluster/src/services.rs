@@ -1,0 +1,161 @@
+//! Lists Services and EndpointSlices, keeping only the fields that decide a route.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use kube::{Client, api::ListParams, core::Request};
+use proxyshift_model::{Declared, Protocol};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use crate::{Error, declare::declare, node::call};
+
+const PAGE: u32 = 500;
+/// For both lists together. The standby may be serving meanwhile.
+const LIMIT: Duration = Duration::from_secs(10);
+/// kube-proxy does not see objects with these labels.
+pub(crate) const NOT_FOR_KUBE_PROXY: [&str; 2] =
+    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+
+pub(crate) async fn declared(client: &Client, node_name: Option<&str>) -> Result<Declared, Error> {
+    let both = async {
+        tokio::try_join!(
+            list(client, "/api/v1/services"),
+            list(client, "/apis/discovery.k8s.io/v1/endpointslices")
+        )
+    };
+    let (services, slices) = call("list Services and EndpointSlices", LIMIT, both).await?;
+    Ok(declare(&services, &slices, node_name))
+}
+
+async fn list<T: DeserializeOwned>(client: &Client, path: &str) -> kube::Result<Vec<T>> {
+    let selector = NOT_FOR_KUBE_PROXY.map(|label| format!("!{label}")).join(",");
+    let mut options = ListParams::default().labels(&selector).limit(PAGE);
+    let mut items = Vec::new();
+    loop {
+        let request = Request::new(path).list(&options).map_err(kube::Error::BuildRequest)?;
+        let page: Page<T> = client.request(request).await?;
+        items.extend(page.items.into_iter().flatten());
+        if page.metadata.r#continue.is_empty() {
+            return Ok(items);
+        }
+        options.continue_token = Some(page.metadata.r#continue);
+    }
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    metadata: Metadata,
+    items: Option<Vec<T>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Metadata {
+    pub namespace: String,
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    r#continue: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Service {
+    pub metadata: Metadata,
+    pub spec: Spec,
+    pub status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Spec {
+    pub r#type: String,
+    #[serde(rename = "clusterIPs")]
+    pub cluster_ips: Vec<String>,
+    #[serde(rename = "externalIPs")]
+    pub external_ips: Vec<String>,
+    pub ports: Vec<Port>,
+    pub internal_traffic_policy: String,
+    pub external_traffic_policy: String,
+    pub load_balancer_source_ranges: Vec<String>,
+    pub session_affinity: String,
+    pub session_affinity_config: AffinityConfig,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct AffinityConfig {
+    #[serde(rename = "clientIP")]
+    pub client_ip: ClientIp,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ClientIp {
+    pub timeout_seconds: Option<u32>,
+}
+
+/// Of a Service, or of an EndpointSlice.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Port {
+    pub name: String,
+    protocol: Option<String>,
+    /// An EndpointSlice's is not validated.
+    port: Option<i64>,
+    pub node_port: Option<u16>,
+}
+
+impl Port {
+    pub fn number(&self) -> Option<u16> {
+        self.port?.try_into().ok()
+    }
+
+    pub fn protocol(&self) -> Option<Protocol> {
+        let name = self.protocol.as_deref().unwrap_or("TCP");
+        Protocol::ALL.into_iter().find(|protocol| protocol.to_string().eq_ignore_ascii_case(name))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Status {
+    pub load_balancer: LoadBalancer,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct LoadBalancer {
+    pub ingress: Vec<Ingress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Ingress {
+    pub ip: String,
+    pub ip_mode: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Slice {
+    pub metadata: Metadata,
+    pub address_type: String,
+    pub ports: Option<Vec<Port>>,
+    pub endpoints: Option<Vec<Endpoint>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Endpoint {
+    pub addresses: Vec<String>,
+    pub conditions: Conditions,
+    pub node_name: Option<String>,
+    pub hints: Option<serde::de::IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Conditions {
+    pub ready: Option<bool>,
+    pub serving: Option<bool>,
+    pub terminating: Option<bool>,
+}
