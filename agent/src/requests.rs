@@ -1,6 +1,7 @@
 //! Runs what a Node's annotation asks for.
 
 mod check;
+pub mod handover;
 mod waivers;
 
 use proxyshift_cleanup::{Cleanup, Error, Plan, Selection};
@@ -8,7 +9,7 @@ use proxyshift_model::{Action, Mode, Phase, Request};
 use serde_json::{Value, json};
 
 use crate::{
-    commands::{cleanup, restore},
+    commands::{cleanup, restore, verify},
     host::Host,
 };
 pub use waivers::Waivers;
@@ -36,7 +37,7 @@ pub struct Outcome {
     pub summary: Value,
 }
 
-/// Safe to repeat after a crash.
+/// Runs any request but a [`handover`]. Safe to repeat after a crash.
 pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
     let host = context.host;
     let selection = Selection { modes: request.mode.into_iter().collect(), ..Selection::default() };
@@ -56,7 +57,10 @@ pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
             message: restore::restored(&done),
             summary: json!({ "backup": done.backup, "restored": done.restored }),
         }),
-        other => Ok(ended(Phase::Rejected, format!("this agent does not run {other} requests"))),
+        Action::Verify => Ok(verify::outcome(host)),
+        Action::Migrate | Action::Rollback | Action::Abort => {
+            Ok(ended(Phase::Failed, format!("{request} must run as a handover")))
+        }
     });
     Attempt::Done(match result {
         Ok(outcome) => outcome,
@@ -66,7 +70,7 @@ pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
     })
 }
 
-fn ended(phase: Phase, message: String) -> Outcome {
+pub fn ended(phase: Phase, message: String) -> Outcome {
     Outcome { phase, message, summary: json!({}) }
 }
 

@@ -1,9 +1,10 @@
 #!/bin/bash
-# Copies proxyshift, legacy iptables and what they load from this Debian system into the directory $1.
+# Copies proxyshift, legacy iptables, a shell and nsenter for --exec, and what they load from this Debian system into the directory $1.
 set -euo pipefail
 image=$1
 
-programs=(/usr/bin/proxyshift /usr/sbin/xtables-legacy-multi)
+packaged=(/usr/sbin/xtables-legacy-multi /usr/bin/dash /usr/bin/nsenter)
+programs=(/usr/bin/proxyshift "${packaged[@]}")
 # Every iptables extension, since a rule may name any; not those of arptables and ebtables.
 extensions=(/usr/lib/*/xtables/lib{xt,ipt,ip6t}_*.so)
 mapfile -t libraries < <(ldd "${programs[@]}" "${extensions[@]}" | awk '/^\t/' | grep -o '/[^ ]*' | sort -u)
@@ -14,9 +15,10 @@ cp --parents --no-dereference "${extensions[@]}" "$image"
 for name in ip{,6}tables-legacy-{save,restore}; do
     ln -s xtables-legacy-multi "$image/usr/sbin/$name"
 done
+ln -s dash "$image/usr/bin/sh"
 
 # Each package's licence, and the record by which vulnerability scanners know its version.
-for file in /usr/sbin/xtables-legacy-multi /etc/protocols "${libraries[@]}"; do
+for file in "${packaged[@]}" /etc/protocols "${libraries[@]}"; do
     dpkg-query --search "*${file#/usr}"
 done | awk -F: '!/^diversion/ {print $1}' | sort -u | while read -r package; do
     dpkg-query --status "$package" >"$image/var/lib/dpkg/status.d/$package"

@@ -12,6 +12,8 @@ use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
+use crate::switching::Switching;
+
 #[derive(clap::Args, Debug)]
 pub struct Args {
     /// The Node to watch [default: the host name]
@@ -29,6 +31,9 @@ pub struct Args {
     /// The API server's own address [default: KUBECONFIG's, else the one that kube-proxy uses]
     #[arg(long, value_name = "URL", conflicts_with = "standalone")]
     pub(super) api_server: Option<Server>,
+
+    #[command(flatten)]
+    pub(super) switching: Switching,
 
     /// How to write logs to standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text, ignore_case = true)]

@@ -30,7 +30,7 @@ use super::{View, metrics};
 const MOST_CONNECTIONS: usize = 64;
 const LARGEST_HEAD: usize = 16 << 10;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
-/// The worker looks at kube-proxy at least twice a minute, except during a request.
+/// The worker looks at kube-proxy at least twice a minute, except during a request that is no handover.
 const STUCK: Duration = Duration::from_secs(600);
 
 const PLAIN: &str = "text/plain; charset=utf-8";
@@ -88,7 +88,8 @@ impl Pages {
         }
         let connected = self.connected.as_ref().map(|flag| flag.load(Ordering::Relaxed));
         let view = self.view.borrow();
-        let in_request = view.status.as_ref().is_some_and(|status| !status.phase.is_final());
+        let in_request = view.handovers.step.is_none()
+            && view.status.as_ref().is_some_and(|status| !status.phase.is_final());
         let unavailable = |reason| page(StatusCode::SERVICE_UNAVAILABLE, PLAIN, reason);
         match path {
             "/metrics" => match metrics::render(view.clone(), connected) {

@@ -1,6 +1,6 @@
 //! `proxyshift agent`. One worker thread reads and changes the node, and shares a [`View`] of it. The
 //! main thread serves that view over HTTP, writes it to the Node, adds the Node's waivers to it, and
-//! hands requests to the worker.
+//! hands requests to the worker. A handover gets a thread of its own.
 
 mod api;
 mod args;
@@ -11,7 +11,9 @@ mod metrics;
 mod monitor;
 mod preflight;
 mod queue;
-mod server_address;
+mod runner;
+pub mod server_address;
+mod upkeep;
 mod view;
 mod worker;
 
@@ -28,7 +30,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use crate::host::Host;
+use crate::{declared::ApiAccess, host::Host};
 pub use args::Args;
 use view::View;
 use worker::Message;
@@ -39,6 +41,8 @@ const LAST_REPORT_GRACE: Duration = Duration::from_secs(3);
 
 pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
     args.start_logging();
+    let (standalone, server) = (args.standalone, args.api_server.clone());
+    let host = Host { api: ApiAccess { standalone, server, node_name: args.node_name().ok() }, ..host };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(host, args));
     // A name lookup that hangs must not hold up the exit.
@@ -64,9 +68,10 @@ async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
     // `alive` is dropped however the thread ends.
     let (alive, mut worker_ended) = oneshot::channel::<()>();
     let takes_requests = link.is_some();
+    let runner = runner::Runner::new(host.clone(), args.switching.clone(), inbox.clone());
     std::thread::Builder::new().name("worker".into()).spawn(move || {
         let _alive = alive;
-        worker::run(host, takes_requests, &messages, publisher);
+        worker::run(&host, takes_requests, runner, &messages, &publisher);
     })?;
 
     let talk = async {

@@ -2,9 +2,10 @@
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
+use proxyshift_handover::{Pending, pending};
 use proxyshift_model::{Backend, Family, Mode, Observation, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
@@ -25,9 +26,13 @@ const SETTLING: Duration = Duration::from_secs(5);
 const QUIET_SCANS: Duration = Duration::from_secs(30);
 /// The kernel takes each scan's scratch namespace down later, at a cost that no clock of ours shows.
 const BUSY_SCANS: Duration = Duration::from_secs(4);
+/// Between a handover's steps residue comes and goes, and the CPU is needed. Scans wait for a lull.
+const HANDOVER_LULL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Monitor {
+    /// The unfinished handover, and since when it has been at its step.
+    handover: Option<(Pending, Instant)>,
     fingerprint: Option<(u64, Instant)>,
     look: Option<(Effort, Observation)>,
     scan: Option<Scan>,
@@ -48,7 +53,7 @@ struct Effort {
 
 /// The parts of an observation that decide what counts as residue.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Standing {
+pub enum Standing {
     Absent,
     Unknown,
     Running { mode: Mode, pid: Option<i32>, backend: Option<Backend>, synced: [bool; 2] },
@@ -64,10 +69,15 @@ impl Monitor {
         let (fingerprint, now) = (fingerprint(host), Instant::now());
         let since = self.fingerprint.filter(|(last, _)| *last == fingerprint).map_or(now, |(_, since)| since);
         self.fingerprint = Some((fingerprint, since));
-        let busy = now - since < SETTLING;
+        self.follow_handover(host, view, now);
+        let busy = now - since < SETTLING || self.handover.is_some();
+        let in_motion = self.handover.as_ref().is_some_and(|(_, since)| now - *since < HANDOVER_LULL);
 
         let wants_scan = |monitor: &Monitor, observation: &Observation| {
-            monitor.scan.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &Standing::of(observation), now))
+            monitor
+                .scan
+                .as_ref()
+                .is_none_or(|scan| !in_motion && scan.is_due(fingerprint, &Standing::of(observation), now))
         };
         // A scan is judged against the kube-proxy of that moment, never against an earlier look.
         if self
@@ -107,13 +117,30 @@ impl Monitor {
             }
         });
     }
+
+    fn follow_handover(&mut self, host: &Host, view: &watch::Sender<View>, now: Instant) {
+        let read = pending(&host.state);
+        let (unreadable, handover) = (read.is_err(), read.ok().flatten());
+        if handover.as_ref() != self.handover.as_ref().map(|(known, _)| known) {
+            self.handover = handover.clone().map(|handover| (handover, now));
+            self.look = None;
+        }
+        view.send_if_modified(|view| {
+            (view.handovers.pending, view.handovers.journal_unreadable) = (handover, unreadable);
+            // Only scrapes read these, so nobody needs waking.
+            false
+        });
+    }
 }
 
 /// A command that changes the node journals it, which touches the state directory.
+pub fn state_touched(host: &Host) -> Option<SystemTime> {
+    std::fs::metadata(host.state.path("")).and_then(|directory| directory.modified()).ok()
+}
+
 fn fingerprint(host: &Host) -> u64 {
     let mut hasher = DefaultHasher::new();
-    let touched = std::fs::metadata(host.state.path("")).and_then(|directory| directory.modified());
-    (host.fingerprint(), touched.ok()).hash(&mut hasher);
+    (host.fingerprint(), state_touched(host)).hash(&mut hasher);
     hasher.finish()
 }
 
@@ -144,7 +171,7 @@ impl Effort {
 }
 
 impl Standing {
-    fn of(observation: &Observation) -> Standing {
+    pub fn of(observation: &Observation) -> Standing {
         match observation {
             Observation::Absent => Standing::Absent,
             Observation::Unknown(_) => Standing::Unknown,

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use proxyshift_cluster::{Condition, Event, NodeState, Report};
 use proxyshift_model::{Action, Mode, Observation, Phase, Preflight, ResidueCount, Status, counted, keys};
 
-use super::metrics::Latencies;
+use super::metrics::{Handovers, Latencies};
 use crate::requests::Waivers;
 
 /// While the API is away, older Events are dropped.
@@ -25,6 +25,7 @@ pub struct View {
     /// `None` until the Node has been seen.
     pub waivers: Option<Waivers>,
     pub latencies: Latencies,
+    pub handovers: Handovers,
     pub status: Option<Status>,
     /// The latest Events, numbered from 1.
     pub events: VecDeque<(u64, Event)>,

@@ -1,16 +1,23 @@
-//! The one thread that reads and changes the node. It needs nothing from the API to finish its work.
+//! The thread that reads the node and decides every change to it. It needs nothing from the API to finish its work.
 
 use std::{
     sync::mpsc::{Receiver, RecvTimeoutError},
     time::Duration,
 };
 
-use proxyshift_model::{Status, printable};
+use proxyshift_handover::Step;
+use proxyshift_model::{Phase, Status, printable};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{View, monitor::Monitor, queue::Queue};
-use crate::host::Host;
+use super::{
+    View,
+    monitor::Monitor,
+    queue::Queue,
+    runner::{Progress, Runner},
+    upkeep::{Drainer, Settler},
+};
+use crate::{host::Host, requests::handover::Ending};
 
 const TICK: Duration = Duration::from_secs(2);
 
@@ -20,41 +27,100 @@ pub enum Message {
         value: String,
         shown: Option<Box<Status>>,
     },
+    Progress(Progress),
+    /// The runner's handover has ended.
+    Finished(Box<Ending>),
     Stop,
 }
 
-pub fn run(host: Host, takes_requests: bool, messages: &Receiver<Message>, view: watch::Sender<View>) {
-    let mut queue = takes_requests.then(|| Queue::open(&host, &view));
-    let mut monitor = Monitor::default();
-    let mut recovery = Recovery::default();
-    let mut wait = Duration::ZERO;
+pub fn run(
+    host: &Host,
+    takes_requests: bool,
+    mut runner: Runner,
+    messages: &Receiver<Message>,
+    view: &watch::Sender<View>,
+) {
+    let mut queue = takes_requests.then(|| Queue::open(host, view));
+    let (mut monitor, mut recovery) = (Monitor::default(), Recovery::default());
+    let (mut settler, mut drainer) = (Settler::default(), Drainer::new());
+    let (mut wait, mut stopping) = (Duration::ZERO, false);
     loop {
         let first = match messages.recv_timeout(wait) {
             Err(RecvTimeoutError::Disconnected) => return,
             received => received.ok(),
         };
         for message in first.into_iter().chain(messages.try_iter()) {
-            match (message, &mut queue) {
-                (Message::Stop, _) => return,
-                (Message::Request { value, shown }, Some(queue)) => {
-                    queue.offer(value, shown.map(|shown| *shown))
+            match message {
+                Message::Stop => stopping = true,
+                Message::Request { value, shown } => {
+                    if let Some(queue) = &mut queue {
+                        queue.offer(value, shown.map(|shown| *shown), &runner);
+                    }
                 }
-                (Message::Request { .. }, None) => {}
+                Message::Progress(progress) => {
+                    view.send_modify(|view| match &progress {
+                        Progress::Began(step, _) => view.handovers.step = Some(*step),
+                        Progress::Ended(timing) => {
+                            view.handovers.durations.extend([(timing.step, timing.took)])
+                        }
+                        Progress::Notice(_) | Progress::TurnedBack(_) => {}
+                    });
+                    queue.iter_mut().for_each(|queue| queue.note_progress(&progress));
+                }
+                Message::Finished(ending) => {
+                    runner.finished();
+                    recovery = Recovery::default();
+                    view.send_modify(|view| {
+                        view.handovers.step = None;
+                        ending.report.iter().for_each(|report| view.handovers.count(report));
+                    });
+                    match queue.as_mut().filter(|queue| queue.is_in_handover()) {
+                        Some(queue) => {
+                            let is_stranded =
+                                ending.report.is_some_and(|report| report.phase == Phase::Failed);
+                            queue.end_handover(ending.outcome, || refresh(&mut monitor, host, view));
+                            if is_stranded {
+                                settler.await_change(&view.borrow());
+                            }
+                        }
+                        None => settler.finish(ending.outcome, view),
+                    }
+                }
             }
         }
-        if let Some(recovered) = recovery.attempt(&host, &view) {
+        if stopping {
+            // A handover is left to the next start, but not while it holds connections' packets.
+            if view.borrow().handovers.step != Some(Step::Carry) {
+                return;
+            }
+            wait = TICK;
+            continue;
+        }
+        if !runner.is_running()
+            && let Some(recovered) = recovery.attempt(host, view)
+        {
             monitor.hurry();
             queue.iter_mut().for_each(|queue| queue.note_recovery(&recovered));
         }
-        // Whoever sees a request end also sees the node as that request left it.
-        let refresh = || {
-            monitor.hurry();
-            monitor.tick(&host, &view);
-        };
-        let moved = queue.as_mut().is_some_and(|queue| queue.advance(refresh));
-        monitor.tick(&host, &view);
+        let moved = queue
+            .as_mut()
+            .is_some_and(|queue| queue.advance(&mut runner, || refresh(&mut monitor, host, view)));
+        monitor.tick(host, view);
+        if !runner.is_running() && queue.as_ref().is_none_or(Queue::is_idle) {
+            drainer.tick(host);
+            settler.tick(host, view, &mut runner);
+        }
+        if !queue.as_ref().is_some_and(Queue::is_in_handover) {
+            Settler::supervise(&view.borrow(), &runner);
+        }
         wait = if moved { Duration::ZERO } else { TICK };
     }
+}
+
+/// Whoever sees a request end also sees the node as that request left it.
+fn refresh(monitor: &mut Monitor, host: &Host, view: &watch::Sender<View>) {
+    monitor.hurry();
+    monitor.tick(host, view);
 }
 
 /// Finishes a change that a crash interrupted. After a failure it tries again, ever more rarely.

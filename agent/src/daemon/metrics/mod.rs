@@ -1,5 +1,6 @@
 //! A scrape encodes the worker's view and the conntrack counters. It reads no rules and no flows.
 
+mod handovers;
 mod latencies;
 
 use std::fmt;
@@ -18,6 +19,7 @@ use proxyshift_kube_proxy::LatencyKind;
 use proxyshift_model::{Action, Family, Mode, ObjectKind, Observation, ResidueCount, Severity};
 
 use super::View;
+pub use handovers::Handovers;
 pub use latencies::Latencies;
 
 /// Every value comes from a closed set, so none needs escaping.
@@ -49,6 +51,7 @@ impl Collector for Scrape {
         self.residue(&mut out)?;
         self.checks(&mut out)?;
         self.latencies(&mut out)?;
+        self.view.handovers.encode(&mut out)?;
         self.agent(&mut out)
     }
 }
@@ -148,6 +151,7 @@ impl Scrape {
             ("conntrack", Some(self.conntrack.is_some())),
             ("kube_proxy", Some(self.known_observation().is_some())),
             ("residue", Some(matches!(view.residue, Some(Ok(_))))),
+            ("handover", Some(!view.handovers.journal_unreadable)),
             ("api", self.connected),
         ];
         let sources =

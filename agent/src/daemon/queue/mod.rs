@@ -1,21 +1,24 @@
 //! Runs each request value once, in the order of arrival.
 
+mod handover;
+
 use std::collections::VecDeque;
 
 use jiff::Timestamp;
-use proxyshift_model::{Phase, Request, Status, printable};
+use proxyshift_handover::Pending;
+use proxyshift_model::{Action, Phase, Request, Status, printable};
 use proxyshift_state::Error;
-use serde_json::json;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::{
     View,
     ledger::{Ledger, same_request},
+    runner::Runner,
 };
 use crate::{
     host::Host,
-    requests::{self, Attempt, Context, Outcome, Waivers},
+    requests::{self, Attempt, Context, Outcome, Waivers, ended, handover::is_handover},
 };
 
 const FILE: &str = "requests";
@@ -35,6 +38,10 @@ pub struct Queue<'a> {
     waiting: VecDeque<(String, Option<Status>)>,
     /// Set while the latest request is one that an earlier run began: what to say before its outcome.
     preface: Option<String>,
+    /// The runner has the latest request.
+    in_handover: bool,
+    /// The handover that was under way when an abort came.
+    interrupted: Option<Pending>,
 }
 
 impl<'a> Queue<'a> {
@@ -49,10 +56,21 @@ impl<'a> Queue<'a> {
         let interrupted = ledger.latest().is_some_and(|status| !status.phase.is_final());
         let preface = interrupted.then(|| "Resumed after the agent restarted. ".to_owned());
         view.send_modify(|view| view.status = ledger.latest().cloned());
-        Queue { host, view, ledger, frozen, unsaved: false, waiting: VecDeque::new(), preface }
+        Queue {
+            host,
+            view,
+            ledger,
+            frozen,
+            unsaved: false,
+            waiting: VecDeque::new(),
+            preface,
+            in_handover: false,
+            interrupted: None,
+        }
     }
 
-    pub fn offer(&mut self, value: String, shown: Option<Status>) {
+    pub fn offer(&mut self, value: String, shown: Option<Status>, runner: &Runner) {
+        self.interrupt_for(&value, shown.as_ref(), runner);
         self.waiting.push_back((value, shown));
         if self.waiting.len() > MOST_WAITING
             && let Some((value, _)) = self.waiting.pop_front()
@@ -70,13 +88,20 @@ impl<'a> Queue<'a> {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.ledger.latest().is_none_or(|status| status.phase.is_final())
+    }
+
     /// Takes one step, and says whether it got anywhere. `refresh` runs before an outcome is shown.
-    pub fn advance(&mut self, refresh: impl FnOnce()) -> bool {
+    pub fn advance(&mut self, runner: &mut Runner, refresh: impl FnOnce()) -> bool {
         if self.unsaved {
             let _ = self.save();
         }
+        if self.in_handover {
+            return false;
+        }
         if let Some(status) = self.ledger.latest().filter(|status| !status.phase.is_final()) {
-            return self.attempt(status.clone(), refresh);
+            return self.attempt(status.clone(), runner, refresh);
         }
         let Some((value, shown)) = self.waiting.pop_front() else { return false };
         self.admit(self.with_waivers(Status::begin(&value, Timestamp::now())), shown);
@@ -107,13 +132,13 @@ impl<'a> Queue<'a> {
         }
         let request = match status.request.parse::<Request>() {
             Ok(request) => request,
-            Err(error) => return self.conclude(status, refusal(Phase::Rejected, error.to_string()), || ()),
+            Err(error) => return self.conclude(status, ended(Phase::Rejected, error.to_string()), || ()),
         };
         self.ledger.put(status.clone());
         match self.save() {
-            Err(problem) if request.action.changes_node() => {
+            Err(problem) if request.action.changes_node() && request.action != Action::Abort => {
                 let message = format!("Nothing was changed, as the request cannot be recorded: {problem}");
-                self.conclude(status, refusal(Phase::Failed, message), || ());
+                self.conclude(status, ended(Phase::Failed, message), || ());
             }
             _ => {
                 info!(%request, "request started");
@@ -122,13 +147,23 @@ impl<'a> Queue<'a> {
         }
     }
 
-    fn attempt(&mut self, status: Status, refresh: impl FnOnce()) -> bool {
+    fn attempt(&mut self, status: Status, runner: &mut Runner, refresh: impl FnOnce()) -> bool {
         let status = self.with_waivers(status);
         let waivers = Waivers { ids: status.waived.clone(), error: status.waiver_error.clone() };
         let room = status.summary_room().saturating_sub(SPARE_BYTES);
-        let attempt = match status.request.parse() {
+        let attempt = match status.request.parse::<Request>() {
+            Ok(request) if is_handover(request.action) => {
+                match self.hand_over(&status, request, room, runner) {
+                    Some(attempt) => attempt,
+                    None => return false,
+                }
+            }
             Ok(request) => requests::run(&Context { host: self.host, waivers: &waivers, room }, &request),
-            Err(error) => Attempt::Done(refusal(Phase::Rejected, format!("{error}"))),
+            Err(error) => Attempt::Done(ended(Phase::Rejected, format!("{error}"))),
+        };
+        let attempt = match attempt {
+            Attempt::Busy if self.gives_way(&status) => Attempt::Done(handover::withdrawn()),
+            attempt => attempt,
         };
         match attempt {
             Attempt::Done(outcome) => {
@@ -180,10 +215,6 @@ impl<'a> Queue<'a> {
         self.unsaved = saved.is_err();
         saved
     }
-}
-
-fn refusal(phase: Phase, message: String) -> Outcome {
-    Outcome { phase, message, summary: json!({}) }
 }
 
 /// An earlier outcome, marked so that nobody takes it for a new one.

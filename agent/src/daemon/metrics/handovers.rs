@@ -1,0 +1,59 @@
+//! The handover under way, and those that this agent has run.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use jiff::Timestamp;
+use prometheus_client::{
+    encoding::DescriptorEncoder,
+    metrics::{counter::ConstCounter, gauge::ConstGauge},
+};
+use proxyshift_handover::{Pending, Report, Step};
+use proxyshift_model::{Mode, Phase};
+
+use super::{family, gauge};
+
+const OUTCOMES: [Phase; 4] = [Phase::Succeeded, Phase::Blocked, Phase::Failed, Phase::RolledBack];
+
+#[derive(Clone, Debug, Default)]
+pub struct Handovers {
+    /// From the journal, so a command's too.
+    pub pending: Option<Pending>,
+    pub journal_unreadable: bool,
+    /// Of the one that this agent runs now.
+    pub step: Option<Step>,
+    pub durations: BTreeMap<Step, Duration>,
+    outcomes: BTreeMap<Phase, u64>,
+    first_syncs: BTreeMap<Mode, f64>,
+}
+
+impl Handovers {
+    pub fn count(&mut self, report: &Report) {
+        *self.outcomes.entry(report.phase).or_default() += 1;
+        self.first_syncs.extend(report.first_sync_seconds.map(|seconds| (report.to, seconds)));
+    }
+
+    pub(super) fn encode(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        if !self.journal_unreadable {
+            let current = self.step.or(self.pending.as_ref().map(|pending| pending.step));
+            let steps =
+                Step::ALL.map(|step| (vec![("step", step.to_string())], gauge(current == Some(step))));
+            family(out, "handover_step", "1 for the step that a handover is at.", steps)?;
+            let age = (self.pending.as_ref()).map_or(0.0, |pending| {
+                Timestamp::now().duration_since(pending.started).as_secs_f64().max(0.0)
+            });
+            let help = "How long the standby has served; 0 with none.";
+            family(out, "standby_age_seconds", help, [(vec![], ConstGauge::new(age))])?;
+        }
+        let durations = (self.durations.iter())
+            .map(|(step, took)| (vec![("step", step.to_string())], ConstGauge::new(took.as_secs_f64())));
+        family(out, "handover_step_seconds", "How long each step last took.", durations)?;
+        let outcomes = OUTCOMES.map(|phase| {
+            let count = self.outcomes.get(&phase).copied().unwrap_or(0);
+            (vec![("phase", phase.to_string())], ConstCounter::new(count))
+        });
+        family(out, "handovers", "Handovers that this agent has ended.", outcomes)?;
+        let syncs = (self.first_syncs.iter())
+            .map(|(mode, seconds)| (vec![("mode", mode.to_string())], ConstGauge::new(*seconds)));
+        family(out, "first_sync_seconds", "From the old kube-proxy's end to the new one's first sync.", syncs)
+    }
+}
