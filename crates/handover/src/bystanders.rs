@@ -11,7 +11,10 @@ use proxyshift_kernel::{
     ipvs::{Connection, VirtualServer},
 };
 
-const POLL: Duration = Duration::from_millis(2);
+use crate::watch::{ProcessId, is_alive};
+
+const POLL: Duration = Duration::from_millis(5);
+const OVERLAP: Duration = Duration::from_secs(10);
 
 /// Watches until it is finished or dropped.
 pub(crate) struct Guard {
@@ -20,17 +23,24 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    pub fn start(servers: Vec<VirtualServer>) -> Option<Guard> {
+    /// No successor flushes while `old_process` lives, so until then all changes are their owner's.
+    pub fn start(mut servers: Vec<VirtualServer>, old_process: Option<ProcessId>) -> Option<Guard> {
         let (stop, stopped) = mpsc::channel();
         let watch = move || {
             let (mut connection, mut last_seen, mut longest) = (Connection::open()?, Instant::now(), None);
             loop {
                 let is_last_look = stopped.recv_timeout(POLL) != Err(RecvTimeoutError::Timeout);
                 let looked = Instant::now();
-                // A flush takes them all. While any is left, their owner has removed the others.
-                if servers.iter().try_fold(false, |any, server| {
-                    Ok::<_, Error>(any || connection.exists(server.listener)?)
-                })? {
+                let present: Vec<_> = servers
+                    .iter()
+                    .filter_map(|server| connection.get(server.listener).transpose())
+                    .collect::<Result<_, _>>()?;
+                if old_process.is_some_and(is_alive) {
+                    // Two kube-proxies can overlap for a moment, so an empty table is believed only when it lasts.
+                    if !present.is_empty() || last_seen.elapsed() > OVERLAP {
+                        (servers, last_seen) = (present, looked);
+                    }
+                } else if present.len() == servers.len() {
                     last_seen = looked;
                 } else {
                     connection.create(&servers)?;

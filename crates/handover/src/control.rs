@@ -16,7 +16,7 @@ use proxyshift_state::{Document, Lock, StateDir};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Event, Pending, Report, Served, Step, Switch, Timing, cautions, health,
+    Error, Event, Pending, Report, Served, Step, Switch, Timing, carry, cautions, drain, health,
     journal::{History, Journal},
     run::Run,
     served::last_served,
@@ -64,7 +64,7 @@ pub fn request_abort(state: &StateDir) -> Result<(), Error> {
 impl Handover<'_> {
     /// Moves the node to `to`. With an unfinished handover, continues that or leads it back.
     pub fn migrate(self, lock: &Lock, to: Mode, order: &Order) -> Result<Report, Error> {
-        match self.unfinished()? {
+        match self.unfinished(order.dry_run)? {
             Some(journal) if order.dry_run => Err(unfinished(&journal)),
             Some(journal) if journal.to == to => self.resume(lock, Journal { failure: None, ..journal }),
             Some(journal) if journal.from == to => {
@@ -77,7 +77,7 @@ impl Handover<'_> {
 
     /// Moves the node to the mode that it had before the last handover.
     pub fn rollback(self, lock: &Lock, order: &Order) -> Result<Report, Error> {
-        match (self.unfinished()?, History::read(self.state)?) {
+        match (self.unfinished(order.dry_run)?, History::read(self.state)?) {
             (Some(journal), _) if order.dry_run => Err(unfinished(&journal)),
             (Some(journal), _) if journal.is_rollback => {
                 self.resume(lock, Journal { failure: None, ..journal })
@@ -94,16 +94,20 @@ impl Handover<'_> {
 
     /// Leads an unfinished handover back. `None` if there is none.
     pub fn abort(self, lock: &Lock) -> Result<Option<Report>, Error> {
-        self.unfinished()?.map(|journal| self.resume_back(lock, journal, "aborted")).transpose()
+        self.unfinished(false)?.map(|journal| self.resume_back(lock, journal, "aborted")).transpose()
     }
 
     /// Ends a handover that nobody runs any more, in whichever of its two modes kube-proxy has
     /// synced. With neither, a switch that acts leads it back; otherwise the standby goes on serving.
-    pub fn settle(self, lock: &Lock) -> Result<Option<Report>, Error> {
-        let Some(journal) = self.unfinished()? else { return Ok(None) };
+    pub fn settle(mut self, lock: &Lock) -> Result<Option<Report>, Error> {
+        let Some(journal) = self.unfinished(false)? else { return Ok(None) };
         let observation = (self.observe)();
         let synced =
             observation.proxy().filter(|proxy| proxy.sync.latest().is_some()).map(|proxy| proxy.mode);
+        if !self.switch.acts() {
+            // Should kube-proxy be replaced just now, nobody has asked for the node to stay armed.
+            self.timeout = self.timeout.min(Duration::from_secs(5));
+        }
         let must_leave = journal.failure.is_some() && self.switch.acts();
         match synced {
             Some(mode) if mode == journal.to && !must_leave => {
@@ -117,22 +121,31 @@ impl Handover<'_> {
         }
     }
 
-    fn unfinished(&self) -> Result<Option<Journal>, Error> {
+    fn unfinished(&self, dry_run: bool) -> Result<Option<Journal>, Error> {
         self.state.remove(ABORT_FILE)?;
-        match Journal::read(self.state) {
-            // Nothing says which way it was going, but a synced kube-proxy needs no standby.
-            Err(Error::State(damage @ proxyshift_state::Error::Damaged { .. })) => {
-                let assessment = Assessment::read(self.host_root, &(self.observe)(), &[]);
-                if assessment.live.is_none_or(|live| live.synced.is_empty()) {
-                    return Err(Error::Unchecked(format!(
-                        "{damage}. Any standby goes on serving until kube-proxy has synced"
-                    )));
-                }
-                standby::remove()?;
-                Journal::end(self.state).map(|()| None)
-            }
-            other => other,
+        let damage = match Journal::read(self.state)
+            .and_then(|journal| journal.map(|journal| Ok((journal, last_served(self.state)?))).transpose())
+        {
+            Ok(None) => return Ok(None),
+            Ok(Some((journal, Some(_)))) => return Ok(Some(journal)),
+            Ok(Some((_, None))) => "the unfinished handover's routes are missing".to_owned(),
+            Err(Error::State(damage @ proxyshift_state::Error::Damaged { .. })) => damage.to_string(),
+            Err(error) => return Err(error),
+        };
+        // It cannot be taken up, but a synced kube-proxy needs no standby.
+        let assessment = Assessment::read(self.host_root, &(self.observe)(), &[]);
+        if dry_run || assessment.live.is_none_or(|live| live.synced.is_empty()) {
+            return Err(Error::Unchecked(format!(
+                "{damage}. Any standby goes on serving: run `proxyshift abort` once kube-proxy has synced"
+            )));
         }
+        (self.on_event)(Event::Notice(&format!(
+            "Removing the standby beside the synced kube-proxy, as {damage}."
+        )));
+        carry::resume(self.state)?;
+        standby::remove()?;
+        drain()?;
+        Journal::end(self.state).map(|()| None)
     }
 
     fn resume_back(self, lock: &Lock, journal: Journal, why: &str) -> Result<Report, Error> {
@@ -206,6 +219,7 @@ impl Handover<'_> {
             started: Timestamp::now(),
             failure: None,
             switched: false,
+            switch_process: None,
             old_process: process_of(&proxy),
             bystanders,
             exclude_cidrs: proxy

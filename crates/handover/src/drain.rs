@@ -52,6 +52,8 @@ pub(crate) fn keep_all(assessment: &Assessment, health_ports: &BTreeSet<u16>) ->
 pub fn drain() -> Result<usize, Error> {
     let routed = local_routes::list()?;
     if routed.is_empty() {
+        // A crash can leave the table without routes. A kernel without nf_tables has neither.
+        let _ = standby::remove_tables(TABLE);
         return Ok(0);
     }
     let links = links::read()?;

@@ -24,6 +24,8 @@ pub(crate) struct Journal {
     pub failure: Option<String>,
     /// Something was asked to restart kube-proxy, so its configuration may have changed.
     pub switched: bool,
+    /// The switch's latest process: its pid and start time.
+    pub switch_process: Option<(i32, u64)>,
     /// The kube-proxy whose rules the standby copies: its pid and start time.
     pub old_process: Option<(i32, u64)>,
     /// Neighbours' virtual servers.

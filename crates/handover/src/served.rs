@@ -107,9 +107,57 @@ impl Served {
             .find(|frontend| map.routes.contains_key(frontend))
     }
 
-    /// Someone is wiping the old rules: Services do not go by the half.
-    pub(crate) fn is_mass_deletion(&self, next: &Served) -> bool {
+    /// Services do not go by the half, so that is taken for a wipe: `next` gets those frontends
+    /// back, and keeps its other changes. Says whether it did.
+    pub(crate) fn undo_mass_deletion(&self, next: &mut Served) -> bool {
         let lost = self.routes().filter(|(frontend, _)| next.route(frontend).is_none()).count();
-        next.maps.is_empty() || (lost > 3 && lost * 2 > self.frontends())
+        if !(next.maps.is_empty() || (lost > 3 && lost * 2 > self.frontends())) {
+            return false;
+        }
+        for (plane, old) in &self.maps {
+            match next.maps.iter_mut().find(|(other, _)| other.family == plane.family) {
+                Some((_, new)) => old.routes.iter().for_each(|(frontend, route)| {
+                    _ = new.routes.entry(*frontend).or_insert_with(|| route.clone())
+                }),
+                None => next.maps.push((*plane, old.clone())),
+            }
+        }
+        lost > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proxyshift_model::{Backend, Handling, Mode, Protocol};
+
+    use super::*;
+
+    fn served(ports: std::ops::Range<u16>, handling: Handling) -> Served {
+        let route = Route {
+            from_pod: handling.clone(),
+            from_host: handling.clone(),
+            from_outside: handling,
+            allowed_sources: None,
+            affinity: None,
+        };
+        let routes = ports
+            .map(|port| (Frontend::at(([10, 96, 0, 1], port).into(), Protocol::Tcp), route.clone()))
+            .collect();
+        let plane = Plane { mode: Mode::Iptables, backend: Backend::Nft, family: Family::V4 };
+        Served { maps: vec![(plane, ServiceMap { routes, ..ServiceMap::default() })], ..Served::default() }
+    }
+
+    #[test]
+    fn a_mass_deletion_is_undone_but_what_remains_is_followed() {
+        let old = served(0..10, Handling::Reject);
+        for (remaining, kept) in [(6, 6), (5, 5), (4, 10)] {
+            let mut next = served(0..remaining, Handling::Drop);
+            assert_eq!(old.undo_mass_deletion(&mut next), kept != remaining);
+            assert_eq!(next.frontends(), usize::from(kept));
+            assert_eq!(
+                next.routes().filter(|(_, route)| route.from_pod == Handling::Drop).count(),
+                usize::from(remaining)
+            );
+        }
     }
 }

@@ -22,8 +22,9 @@ pub trait Switch {
     /// Whether it restarts kube-proxy itself. If not, the node is only armed, and cannot go back alone.
     fn acts(&self) -> bool;
 
-    /// Asks for a restart in `mode`, without waiting for it.
-    fn request(&mut self, mode: Mode) -> Result<(), Error>;
+    /// Asks for a restart in `mode`, without waiting for it. Returns the pid of a process group
+    /// that works on it, which would outlive a crash of ours.
+    fn request(&mut self, mode: Mode) -> Result<Option<i32>, Error>;
 
     /// Whether the last request has been carried out, as far as the switch can tell.
     fn is_done(&mut self) -> Result<bool, Error>;
@@ -37,8 +38,8 @@ impl Switch for Wait {
         false
     }
 
-    fn request(&mut self, _: Mode) -> Result<(), Error> {
-        Ok(())
+    fn request(&mut self, _: Mode) -> Result<Option<i32>, Error> {
+        Ok(None)
     }
 
     fn is_done(&mut self) -> Result<bool, Error> {
@@ -54,7 +55,7 @@ pub struct Exec {
 }
 
 /// How long a command may go on once the opposite one is due.
-const GRACE: Duration = Duration::from_secs(5);
+pub(crate) const GRACE: Duration = Duration::from_secs(5);
 
 impl Exec {
     pub fn new(command: &str, state: &StateDir) -> Exec {
@@ -89,7 +90,7 @@ impl Switch for Exec {
         true
     }
 
-    fn request(&mut self, mode: Mode) -> Result<(), Error> {
+    fn request(&mut self, mode: Mode) -> Result<Option<i32>, Error> {
         self.end_previous();
         // What it leaves running must neither hold our output open nor get our Ctrl-C. On a full
         // disk its output is lost, but it still runs: this may be the way back.
@@ -108,7 +109,7 @@ impl Switch for Exec {
         self.child = Some(
             child.map_err(|error| Error::Failed(format!("the switch command cannot be started: {error}")))?,
         );
-        Ok(())
+        Ok(self.child.as_ref().map(|child| child.id() as i32))
     }
 
     fn is_done(&mut self) -> Result<bool, Error> {

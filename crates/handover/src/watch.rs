@@ -18,6 +18,16 @@ pub(crate) fn process_of(proxy: &KubeProxy) -> Option<ProcessId> {
     proxy.process.as_ref().map(|process| (process.pid, process.start_ticks))
 }
 
+/// `None` once it has ended.
+pub(crate) fn identify(pid: i32) -> Option<ProcessId> {
+    let stat = procfs::process::Process::new(pid).and_then(|process| process.stat()).ok()?;
+    (stat.state != 'Z').then_some((pid, stat.starttime))
+}
+
+pub(crate) fn is_alive(process: ProcessId) -> bool {
+    identify(process.0) == Some(process)
+}
+
 pub(crate) struct Startup {
     goal: Mode,
     starts: BTreeSet<Option<ProcessId>>,

@@ -115,17 +115,20 @@ impl Connection {
         })?;
         let mut servers: Vec<_> =
             servers.into_iter().collect::<Option<_>>().ok_or(Error::Malformed("an IPVS virtual server"))?;
-        for server in &mut servers {
-            let (mut request, mut found) = (Messages::default(), Vec::new());
-            self.begin(&mut request, GET_DESTINATION, NLM_F_DUMP)
-                .nest(SERVICE, |out| identify(out, server.listener));
-            self.socket.dump("list real servers", &request, |payload| {
-                found.push(real_server(server.listener.family(), body(payload).nested(DESTINATION)));
-            })?;
-            server.real_servers =
-                found.into_iter().collect::<Option<_>>().ok_or(Error::Malformed("an IPVS real server"))?;
-        }
+        servers.iter_mut().try_for_each(|server| self.read_real_servers(server))?;
         Ok(servers)
+    }
+
+    fn read_real_servers(&mut self, server: &mut VirtualServer) -> Result<(), Error> {
+        let (mut request, mut found) = (Messages::default(), Vec::new());
+        self.begin(&mut request, GET_DESTINATION, NLM_F_DUMP)
+            .nest(SERVICE, |out| identify(out, server.listener));
+        self.socket.dump("list real servers", &request, |payload| {
+            found.push(real_server(server.listener.family(), body(payload).nested(DESTINATION)));
+        })?;
+        server.real_servers =
+            found.into_iter().collect::<Option<_>>().ok_or(Error::Malformed("an IPVS real server"))?;
+        Ok(())
     }
 
     /// One by one, never by a flush. Those already gone are no error.
@@ -152,13 +155,16 @@ impl Connection {
         self.socket.execute_all("create a virtual server", &requests, &[Errno::EEXIST])
     }
 
-    pub fn exists(&mut self, listener: Listener) -> Result<bool, Error> {
+    pub fn get(&mut self, listener: Listener) -> Result<Option<VirtualServer>, Error> {
         let mut request = Messages::default();
         self.begin(&mut request, GET_SERVICE, 0).nest(SERVICE, |out| identify(out, listener));
-        match self.socket.get("find a virtual server", &request) {
-            Err(error) if error.errno() == Some(Errno::ESRCH) => Ok(false),
-            found => found.map(|_| true),
-        }
+        let mut server = match self.socket.get("read a virtual server", &request) {
+            Err(error) if error.errno() == Some(Errno::ESRCH) => return Ok(None),
+            found => virtual_server(body(found?).nested(SERVICE))
+                .ok_or(Error::Malformed("an IPVS virtual server"))?,
+        };
+        self.read_real_servers(&mut server)?;
+        Ok(Some(server))
     }
 
     /// Adds the listed real servers to those of the virtual servers that still exist.

@@ -27,7 +27,9 @@ fn switch(lab: &Lab, forth: &str) -> String {
 
 fn arm(lab: &Lab, options: &str) -> Process {
     let migration = lab.spawn_proxyshift(&format!("migrate --to nftables {options}"));
-    eventually("the node to be armed", || !migration.is_running() || migration.stdout().contains("The node is armed"));
+    eventually("the node to be armed", || {
+        !migration.is_running() || migration.stdout().contains("The node is armed")
+    });
     assert!(migration.stdout().contains("The node is armed"), "{}{}", migration.stdout(), migration.stderr());
     migration
 }
@@ -43,12 +45,12 @@ fn whatever_is_wrong_with_the_new_kube_proxy_the_node_goes_back_by_itself() {
         // It wipes the old rules, finds no nft, and exits.
         (restart(nftables().breaking("nft")), "", "in nftables mode"),
         ("echo no such unit >&2; exit 4".to_owned(), "", "no such unit"),
-        ("true".to_owned(), "--timeout 2s", "not restarted in nftables mode within 2s"),
+        ("true".to_owned(), "--timeout 2s", "waited 2s in vain for kube-proxy to be restarted"),
         (format!("PROXYSHIFT_MODE=iptables {}", restart(nftables())), "", "came back in iptables mode"),
         (
             format!("{}; sleep 0.03; kill -STOP $(cat kube-proxy.pid)", restart(nftables())),
             "--timeout 3s",
-            "within 3s",
+            "waited 3s in vain for a complete sync",
         ),
         (restart(nftables().config("nftables: {masqueradeAll: true}")), "", "differently"),
     ] {
@@ -143,11 +145,14 @@ fn ctrl_c_abort_and_the_timeout_each_disarm_the_node() {
     let migration = arm(&lab, "");
     lab.proxyshift("abort").success().says("turned back");
     migration.wait().exits(1);
-    arm(&lab, "--timeout 1s").wait().exits(1).says("within 1s");
+    arm(&lab, "--timeout 1s").wait().exits(1).says("waited 1s in vain");
     arm(&lab, "").kill();
     lab.proxyshift("cleanup --apply").exits(1).says("unfinished");
     lab.proxyshift("abort").success();
     lab.proxyshift("abort").success().says("No handover");
+    arm(&lab, "").kill();
+    lab.write("state/handover.routes", "");
+    lab.proxyshift("abort").success().says("Removing the standby");
 
     rules(&lab).assert_same(&before);
     assert_eq!(lab.proxy_pid(), pid);
@@ -205,4 +210,40 @@ fn a_handshake_that_began_without_rules_completes_once_the_standby_serves() {
         let _migration = arm(&lab, "");
         assert!(early.join().unwrap().answered());
     });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restart_that_is_still_coming_finds_the_standby_serving() {
+    let lab = serving_in_iptables_mode();
+    let clients = Clients::start(&lab);
+    let restart = lab.restart_command(Proxy::mode("iptables"));
+    let begin = |exec: &str| {
+        lab.sh("rm -f begun");
+        let migration = lab.spawn_proxyshift(&format!("migrate {exec}"));
+        eventually("the command to begin", || {
+            lab.path("begun").exists()
+                && lab.sh("cat state/handover.journal").contains("\"switch_process\":[")
+        });
+        migration
+    };
+
+    // It returns at once, as `systemctl --no-block` does.
+    let migration =
+        begin(&format!("--exec 'touch begun; flock -o switching sh -c \"sleep 2; {restart}\" &'"));
+    migration.signal(Signal::SIGTERM);
+    migration.wait().exits(1).says("aborted");
+    lab.sh("flock switching true");
+    assert_settled(&lab, "iptables");
+
+    // It outlives the process that started it.
+    let exec = format!("--exec 'touch begun; sleep 2; {restart}'");
+    begin(&exec).signal(Signal::SIGKILL);
+    lab.proxyshift(&format!("abort {exec}")).success();
+    assert_settled(&lab, "iptables");
+
+    // It never returns.
+    lab.proxyshift(&format!("migrate --exec '{restart}; exec sleep 600'")).success();
+    assert_settled(&lab, "nftables");
+    clients.lost_nothing();
 }

@@ -123,12 +123,11 @@ impl Run<'_, '_> {
         (is_whole && (self.node.observe)().proxy().is_some_and(is_same)).then_some(())?;
         self.followed = proxy.sync.latest();
         let mut next = self.note_if_failed(next)?;
-        if self.served.is_mass_deletion(&next) {
+        if self.served.undo_mass_deletion(&mut next) {
             self.caution(
-                "the old rules have lost most of their Services, and the standby has not followed that"
+                "the old rules have lost most of their Services at once, and the standby still serves those"
                     .to_owned(),
             );
-            return None;
         }
         next.affinity = affinity::merge(self.served.affinity.iter().chain(&next.affinity).copied());
         next.health = health::record(proxy);

@@ -22,6 +22,7 @@ use crate::{
     felix,
     health::Responder,
     journal::{History, Journal},
+    watch::ProcessId,
 };
 
 const POLL: Duration = Duration::from_millis(50);
@@ -40,12 +41,15 @@ pub(crate) struct Run<'a, 'l> {
     /// When the kube-proxy that is being replaced was last seen.
     old_seen: Option<Instant>,
     felix: BTreeSet<i32>,
+    /// A switch command that an earlier run started.
+    orphan: Option<ProcessId>,
 }
 
 impl<'a, 'l> Run<'a, 'l> {
     pub fn new(node: Handover<'a>, lock: &'l Lock, journal: Journal, served: Served, report: Report) -> Self {
         let (responder, deadline) = (Responder::start().ok(), Instant::now());
         Run {
+            orphan: journal.switch_process,
             node,
             lock,
             journal,
@@ -74,6 +78,16 @@ impl<'a, 'l> Run<'a, 'l> {
             result = self.travel(false);
         }
         self.stop_guarding_bystanders();
+        let observation = (self.node.observe)();
+        if let Some(configured) = observation.proxy().and_then(|proxy| proxy.configured.as_ref())
+            && result.is_ok()
+            && configured.mode != self.journal.goal()
+        {
+            self.caution(format!(
+                "kube-proxy's configuration names {} mode, which it will take at its next start",
+                configured.mode
+            ));
+        }
         let (phase, message) = match (result, &self.journal.failure) {
             (Ok(()), None) => (Phase::Succeeded, format!("kube-proxy moved from {from} to {to} mode.")),
             (Ok(()), Some(reason)) => (

@@ -5,17 +5,27 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
 use proxyshift_cleanup::{Cleaner, Selection};
 use proxyshift_model::{Mode, Observation, counted};
 
 use super::{POLL, Run};
 use crate::{
     Error, Event, bystanders,
-    watch::{ProcessId, Startup, process_of},
+    switch::GRACE,
+    watch::{Startup, identify, is_alive, process_of},
 };
 
 /// A timeout that was too short for the way there must not strand the node.
 const LEAST_FOR_THE_WAY_BACK: Duration = Duration::from_secs(120);
+
+/// A command can return before the restart that it asked for. After so long, none is coming.
+const QUIET: Duration = Duration::from_secs(10);
+/// A wait that has lasted so long is announced.
+const NOTICEABLE: Duration = Duration::from_secs(3);
 
 impl Run<'_, '_> {
     /// Ends when the kube-proxy that is in the way has gone.
@@ -24,17 +34,16 @@ impl Run<'_, '_> {
         self.deadline = Instant::now() + *self.patience().get_ref();
         if self.bystanders.is_none()
             && !self.journal.bystanders.is_empty()
-            && (goal == Mode::Nftables || self.journal.to == Mode::Nftables)
+            && [self.journal.from, self.journal.to].contains(&Mode::Nftables)
         {
-            self.bystanders = bystanders::Guard::start(self.journal.bystanders.clone());
+            self.bystanders =
+                bystanders::Guard::start(self.journal.bystanders.clone(), self.journal.old_process);
         }
+        self.outlast_orphaned_command(goal)?;
         let first = (self.node.observe)();
-        let is_untouched = first.proxy().is_some_and(|proxy| process_of(proxy) == self.journal.old_process);
-        let in_the_way = first.proxy().filter(|proxy| proxy.mode != goal).map(process_of);
         match (first.running_mode() == Some(goal), acts) {
-            // A command that ran may have changed the configuration, even if nothing restarted.
+            // A command that ran may have changed the configuration, or have a restart still coming.
             (true, true) if going_back && self.journal.switched => {}
-            (true, _) if is_untouched => return Ok("kube-proxy was never stopped".to_owned()),
             (true, _) => return Ok(format!("kube-proxy runs in {goal} mode")),
             (false, false) if going_back => {
                 return Err(Error::Failed("nothing here can restart kube-proxy".to_owned()));
@@ -45,43 +54,88 @@ impl Run<'_, '_> {
         self.old_seen = Some(Instant::now());
         if acts {
             self.mark_switched()?;
-            self.node.switch.request(goal)?;
+            self.journal.switch_process = self.node.switch.request(goal)?.and_then(identify);
+            self.record()?;
         } else {
             (self.node.on_event)(Event::Notice(&instructions(&first, goal)));
         }
-        loop {
-            let observation = (self.node.observe)();
-            let done = self.node.switch.is_done();
-            let arrived = observation.running_mode() == Some(goal);
-            match in_the_way {
-                // On the way back a failed command is no matter if kube-proxy is where it should be.
-                _ if arrived && (in_the_way.is_some() || !matches!(done, Ok(false))) => break,
-                Some(Some(process)) if acts && !is_alive(process) => break,
-                Some(None) if acts && observation == Observation::Absent => break,
-                None if acts && done.as_ref().is_ok_and(|done| *done) => break,
-                _ => {}
+        self.await_replacement(&first, goal)?;
+        self.mark_switched()?;
+        Ok(match first.proxy().and_then(process_of).filter(|&process| !is_alive(process)) {
+            Some((pid, _)) => format!("the old kube-proxy, pid {pid}, has ended"),
+            None => format!("asked for {goal} mode"),
+        })
+    }
+
+    /// A command from before a crash could otherwise switch the node once the standby has gone.
+    fn outlast_orphaned_command(&mut self, goal: Mode) -> Result<(), Error> {
+        let Some(orphan) = self.orphan.take() else { return Ok(()) };
+        let start = Instant::now();
+        // On the way there, a command that stays may be kube-proxy's own parent.
+        while is_alive(orphan)
+            && (self.journal.failure.is_some() || (self.node.observe)().running_mode() != Some(goal))
+        {
+            match (start.elapsed() > GRACE, self.node.switch.acts()) {
+                (true, true) => _ = killpg(Pid::from_raw(orphan.0), Signal::SIGKILL),
+                (true, false) => {
+                    return Err(Error::Failed(format!(
+                        "the earlier switch command, pid {}, is still running",
+                        orphan.0
+                    )));
+                }
+                (false, _) => {}
             }
-            if observation.proxy().is_some_and(|proxy| proxy.mode != goal) {
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    fn await_replacement(&mut self, first: &Observation, goal: Mode) -> Result<(), Error> {
+        let acts = self.node.switch.acts();
+        let was = first.proxy().map(|proxy| (proxy.mode, process_of(proxy)));
+        let (mut done_since, mut wait) =
+            (None, Wait::new(format!("kube-proxy to be restarted in {goal} mode"), acts));
+        loop {
+            let (observation, done) = ((self.node.observe)(), self.node.switch.is_done());
+            let now = observation.proxy().map(|proxy| (proxy.mode, process_of(proxy)));
+            let is_quiet =
+                !matches!(done, Ok(false)) && done_since.get_or_insert_with(Instant::now).elapsed() > QUIET;
+            let is_replaced = match was {
+                _ if now != was && observation.running_mode() == Some(goal) => true,
+                // On the way back, a failed command is no matter if kube-proxy is where it should be.
+                Some((mode, _)) if mode == goal => is_quiet || (now == was && done.is_err()),
+                Some((_, Some(process))) => acts && !is_alive(process),
+                Some((_, None)) => acts && observation == Observation::Absent,
+                None => acts && matches!(done, Ok(true)),
+            };
+            if is_replaced {
+                return Ok(());
+            }
+            if now.is_some_and(|(mode, _)| mode != goal) {
                 self.old_seen = Some(Instant::now());
-            } else if !going_back {
+            } else {
                 self.mark_switched()?;
             }
             done?;
-            self.check_abort()?;
-            if Instant::now() > self.deadline {
-                return Err(Error::Failed(format!(
-                    "kube-proxy was not restarted in {goal} mode within {}",
-                    self.patience()
-                )));
-            }
+            self.keep_waiting(&mut wait)?;
             self.follow(&observation)?;
             thread::sleep(if acts { POLL } else { 4 * POLL });
         }
-        self.mark_switched()?;
-        Ok(match in_the_way {
-            Some(Some((pid, _))) => format!("the old kube-proxy, pid {pid}, has ended"),
-            _ => format!("asked for {goal} mode"),
-        })
+    }
+
+    fn keep_waiting(&self, wait: &mut Wait) -> Result<(), Error> {
+        self.check_abort()?;
+        if wait.announce_at.take_if(|moment| Instant::now() > *moment).is_some() {
+            (self.node.on_event)(Event::Notice(&format!(
+                "Waiting up to {} for {}. The standby serves meanwhile.",
+                self.patience(),
+                wait.what
+            )));
+        }
+        match Instant::now() > self.deadline {
+            true => Err(Error::Failed(format!("waited {} in vain for {}", self.patience(), wait.what))),
+            false => Ok(()),
+        }
     }
 
     fn mark_switched(&mut self) -> Result<(), Error> {
@@ -119,7 +173,8 @@ impl Run<'_, '_> {
     }
 
     pub(super) fn wait_for_sync(&mut self, goal: Mode) -> Result<String, Error> {
-        let mut startup = Startup::new(goal);
+        let (mut startup, mut wait) =
+            (Startup::new(goal), Wait::new(format!("a complete sync in {goal} mode"), true));
         loop {
             let observation = (self.node.observe)();
             if self.is_synced(&observation, goal) {
@@ -141,13 +196,7 @@ impl Run<'_, '_> {
             if let Some(reason) = startup.judge(&observation, done, Instant::now()) {
                 return Err(Error::Failed(reason));
             }
-            self.check_abort()?;
-            if Instant::now() > self.deadline {
-                return Err(Error::Failed(format!(
-                    "kube-proxy did not complete a sync in {goal} mode within {}",
-                    self.patience()
-                )));
-            }
+            self.keep_waiting(&mut wait)?;
             self.follow(&Observation::Absent)?;
             thread::sleep(2 * POLL);
         }
@@ -159,9 +208,15 @@ impl Run<'_, '_> {
     }
 }
 
-fn is_alive((pid, start_ticks): ProcessId) -> bool {
-    let stat = procfs::process::Process::new(pid).and_then(|process| process.stat());
-    stat.is_ok_and(|stat| stat.starttime == start_ticks && stat.state != 'Z')
+struct Wait {
+    what: String,
+    announce_at: Option<Instant>,
+}
+
+impl Wait {
+    fn new(what: String, announce: bool) -> Wait {
+        Wait { what, announce_at: announce.then(|| Instant::now() + NOTICEABLE) }
+    }
 }
 
 fn instructions(observation: &Observation, goal: Mode) -> String {

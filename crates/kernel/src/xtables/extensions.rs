@@ -90,8 +90,8 @@ fn known_match(rule: &mut Rule, name: &[u8], revision: u8, data: Struct<'_>) -> 
         (b"recent", _) => {
             let (list, by_source) = (name_from(data.slice(10, 200)?), data.u8(210)? == 0);
             // Reaping old entries changes no verdict.
-const REAP: u8 = 1 << 5;
-match (data.u8(8)? & !REAP, data.u32(4)?, by_source) {
+            const REAP: u8 = 1 << 5;
+            match (data.u8(8)? & !REAP, data.u32(4)?, by_source) {
                 (1, 0, true) => rule.require(data.u8(9)? != 0, Test::Recent { list, seconds: data.u32(0)? }),
                 (2, _, true) => rule.effects.push(Effect::Remember(list)),
                 _ => return None,
