@@ -7,7 +7,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::{Frontend, Handling, Route, printable};
+use crate::{Frontend, Route, printable};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Declared {
@@ -70,8 +70,8 @@ impl DeclaredRoute {
         let is_right = match self.expected() {
             _ if self.endpoints.is_empty() => true,
             Some(expected) if !expected.is_empty() => reached == expected,
-            // With no local endpoint, ipvs mode uses the others, and the other modes drop.
-            _ => !reached.is_empty() || (self.local_only && route.from_outside == Handling::Drop),
+            // With no local endpoint, ipvs mode rejects or uses the others, and the other modes drop.
+            _ => !reached.is_empty() || self.local_only,
         };
         if !is_right {
             return Some("has other endpoints for this node".to_owned());
@@ -121,7 +121,7 @@ impl DeclaredRoute {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Protocol;
+    use crate::{Handling, Protocol};
 
     fn frontend() -> Frontend {
         Frontend::at(([192, 0, 2, 1], 80).into(), Protocol::Tcp)
@@ -177,7 +177,7 @@ mod tests {
             (local("ar"), "drop", other),
             (local("Ar"), "a", ""),
             (local("r"), "drop", ""),
-            (local("r"), "reject", other),
+            (local("r"), "reject", ""),
             (local("u"), "u", ""),
             (local("u"), "drop", ""),
             (hinted("ar"), "r", ""),

@@ -8,7 +8,7 @@ use proxyshift_kernel::{
 };
 use proxyshift_model::{Family, Frontend, FrontendAddress, Mode, NodePortAddresses, Protocol};
 
-use super::{Decoded, trace::Clients};
+use super::{Decoded, shapes, trace::Clients};
 use crate::{Plane, catalogue};
 
 const DESTINATION_NAT_PRIORITY: i32 = -100;
@@ -35,6 +35,7 @@ pub(super) struct Dispatch<'a> {
     pub marking: Vec<Entry<'a>>,
     /// Holds all of the map but its routes.
     pub decoded: Decoded,
+    has_node_ports: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -101,31 +102,48 @@ impl<'a> Dispatch<'a> {
         depth: usize,
     ) -> Option<()> {
         let entry = Entry { chain, rule, action: &rule.action };
-        let tests: Vec<&Match> =
-            rule.matches.iter().filter(|test| test.test != Test::CtState(CtStates::NEW)).collect();
+        let is_new = Match { negated: false, test: Test::CtState(CtStates::NEW) };
+        let tests: Vec<&Match> = rule.matches.iter().filter(|test| **test != is_new).collect();
         if rule.required().any(|test| matches!(test, Test::DestinationPort(_))) {
-            self.add(frontend_of_rule(family, rule)?, entry, stage);
-            return Some(());
+            let frontend = frontend_of_rule(family, rule).filter(|_| shapes::picks_frontend(rule))?;
+            // Anywhere else, a rule without an address is for that port of every destination.
+            let is_local =
+                chain == "KUBE-NODEPORTS" || rule.required().any(|test| *test == Test::DestinationIsLocal);
+            (is_local == frontend.ip().is_none()).then_some(())?;
+            return self.add(table, frontend, entry, stage);
         }
+        if matches!(stage, Stage::Translating) && shapes::only_marks(rule) {
+            let is_ahead = self.frontends.values().all(|entries| entries.translating.is_empty());
+            return is_ahead.then(|| self.marking.push(entry));
+        }
+        shapes::changes_nothing(rule).then_some(())?;
+        let closes_cluster_ips = chain == "cluster-ips-check";
         match (&rule.action, stage) {
             (Action::VerdictMap(lookup), _) => {
                 let for_node_ports = lookup.key == [Field::Protocol, Field::DestinationPort];
                 // This map only rejects loopback NodePorts, which the standby does not serve then.
-                if lookup.set.starts_with("localhost-nodeport") {
-                    return Some(());
+                if lookup.set == "localhost-nodeport-reject-ports" {
+                    return destinations(table, only(&tests)?)?.iter().all(is_loopback).then_some(());
                 }
                 match stage {
-                    Stage::Translating if for_node_ports => self.add_node_port_addresses(table, &tests)?,
-                    _ => (for_node_ports || tests.is_empty()).then_some(())?,
+                    Stage::Translating if for_node_ports => {
+                        (!std::mem::replace(&mut self.has_node_ports, true)).then_some(())?;
+                        self.add_node_port_addresses(table, &tests)?
+                    }
+                    // On input every destination is local, so that goes untested.
+                    _ if for_node_ports && tests.iter().all(|test| spares_loopback(test)) => {}
+                    _ if for_node_ports => _ = node_port_addresses(table, &tests)?,
+                    _ => tests.is_empty().then_some(())?,
                 }
                 for element in table.sets.get(&lookup.set)?.elements.as_ref()? {
                     let Value::Verdict(action) = &element.value else { return None };
-                    self.add(frontend_of_element(family, lookup, element)?, Entry { action, ..entry }, stage);
+                    let frontend = frontend_of_element(family, lookup, element)?;
+                    self.add(table, frontend, Entry { action, ..entry }, stage)?;
                 }
             }
             (Action::Jump(target), Stage::Translating) if target == "KUBE-NODEPORTS" => {
                 // With several addresses there are several jumps to the one chain.
-                let first = self.decoded.map.node_port_addresses == NodePortAddresses::default();
+                let first = !std::mem::replace(&mut self.has_node_ports, true);
                 self.add_node_port_addresses(table, &tests)?;
                 if first {
                     self.scan(table, family, target, stage, depth + 1);
@@ -136,16 +154,10 @@ impl<'a> Dispatch<'a> {
             {
                 self.scan(table, family, target, stage, depth + 1);
             }
-            (Action::Continue | Action::Jump(_), Stage::Translating)
-                if self.frontends.values().all(|entries| entries.translating.is_empty()) =>
-            {
-                self.marking.push(entry);
+            (Action::Reject, Stage::Filtering(Clients::NONE)) if closes_cluster_ips => {
+                self.decoded.map.closed_addresses.extend(addresses(table, only(&tests)?)?);
             }
-            (Action::Reject, Stage::Filtering(_)) => {
-                let addresses = destinations(table, only(&tests)?)?;
-                self.decoded.map.closed_addresses.extend(addresses.iter().map(ipnet::IpNet::addr));
-            }
-            (Action::Drop, Stage::Filtering(_)) => {
+            (Action::Drop, Stage::Filtering(Clients::NONE)) if closes_cluster_ips => {
                 self.decoded.map.dropped_ranges.extend(destinations(table, only(&tests)?)?)
             }
             _ => return None,
@@ -153,28 +165,54 @@ impl<'a> Dispatch<'a> {
         Some(())
     }
 
-    fn add(&mut self, frontend: Frontend, entry: Entry<'a>, stage: Stage) {
+    fn add(&mut self, table: &Table, frontend: Frontend, entry: Entry<'a>, stage: Stage) -> Option<()> {
+        let is_usual = match (stage, entry.action) {
+            (Stage::Translating, action) => catalogue::is_per_service(&table.id, action.chain()?),
+            (_, Action::Goto(target)) => target == "reject-chain" || target.starts_with("firewall-"),
+            (_, action) => matches!(action, Action::Drop | Action::Reject),
+        };
+        is_usual.then_some(())?;
         let entries = self.frontends.entry(frontend).or_default();
         match stage {
             Stage::Translating => entries.translating.push(entry),
             Stage::Filtering(early) => entries.filtering.push((entry, early)),
         }
+        Some(())
     }
 
     fn add_node_port_addresses(&mut self, table: &Table, tests: &[&Match]) -> Option<()> {
-        let addresses = &mut self.decoded.map.node_port_addresses;
-        let is_local = |test: &Match| !test.negated && test.test == Test::DestinationIsLocal;
-        let spares_loopback = |test: &Match| {
-            test.negated && matches!(test.test, Test::Destination(network) if network.addr().is_loopback())
-        };
-        if tests.iter().any(|test| is_local(test)) {
-            tests.iter().all(|test| is_local(test) || spares_loopback(test)).then_some(())?;
-            *addresses = NodePortAddresses::AllLocal { loopback: tests.len() == 1 };
-        } else if let NodePortAddresses::Only(addresses) = addresses {
-            addresses.extend(destinations(table, only(tests)?)?.iter().map(ipnet::IpNet::addr));
+        match (&mut self.decoded.map.node_port_addresses, node_port_addresses(table, tests)?) {
+            (NodePortAddresses::Only(known), NodePortAddresses::Only(more)) => known.extend(more),
+            (known, all) if *known == NodePortAddresses::default() => *known = all,
+            _ => return None,
         }
         Some(())
     }
+}
+
+fn node_port_addresses(table: &Table, tests: &[&Match]) -> Option<NodePortAddresses> {
+    let is_local = |test: &Match| !test.negated && test.test == Test::DestinationIsLocal;
+    if tests.iter().any(|test| is_local(test)) {
+        let is_usual = tests.iter().all(|test| is_local(test) || spares_loopback(test));
+        is_usual.then_some(NodePortAddresses::AllLocal { loopback: tests.len() == 1 })
+    } else {
+        Some(NodePortAddresses::Only(addresses(table, only(tests)?)?.into_iter().collect()))
+    }
+}
+
+fn spares_loopback(test: &Match) -> bool {
+    test.negated && matches!(&test.test, Test::Destination(network) if is_loopback(network))
+}
+
+fn is_loopback(network: &ipnet::IpNet) -> bool {
+    network.addr().is_loopback()
+}
+
+/// The single addresses that a test of the destination accepts.
+fn addresses(table: &Table, condition: &Match) -> Option<Vec<IpAddr>> {
+    let single =
+        |network: ipnet::IpNet| (network.prefix_len() == network.max_prefix_len()).then(|| network.addr());
+    destinations(table, condition)?.into_iter().map(single).collect()
 }
 
 fn only<'a>(tests: &[&'a Match]) -> Option<&'a Match> {

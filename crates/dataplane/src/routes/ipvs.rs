@@ -16,7 +16,8 @@ use proxyshift_model::{Client, Family, Frontend, Handling, NodePortAddresses, Pr
 use super::{
     Decoded,
     dispatch::Entry,
-    rules::{masquerade_mark, restriction},
+    frame,
+    rules::restriction,
     trace::{Clients, Tracer},
 };
 use crate::{Assessment, Plane, catalogue};
@@ -107,7 +108,7 @@ pub(super) fn decode(assessment: &Assessment, plane: Plane, wanted: &dyn Fn(&Fro
             .insert(format!("virtual servers without their rules in {}", plane.nat_table()));
         return tracer.decoded;
     };
-    tracer.decoded.map.masquerade_mark = masquerade_mark(nat);
+    frame::check(snapshot, plane, &mut tracer.decoded);
     let members =
         |role| snapshot.ipset(&catalogue::ipset_name(plane.family, role)).map_or(&[][..], IpSet::members);
     tracer.decoded.map.closed_addresses =
@@ -137,6 +138,9 @@ pub(super) fn decode(assessment: &Assessment, plane: Plane, wanted: &dyn Fn(&Fro
             action: &rule.action,
         });
         let mut outcome = tracer.trace(nat, frontend, Some(address.ip()), Clients::ALL, entries);
+        if !outcome.backends.is_empty() || outcome.dropped.with(outcome.rejected) != Clients::NONE {
+            tracer.decoded.not_understood.insert(format!("{frontend}, which a rule takes before IPVS does"));
+        }
         // A real server with no weight is only draining.
         let serving = server.real_servers.iter().filter(|real| real.weight > 0);
         outcome.backends = serving.map(|real| (real.address, Clients::ALL)).collect();

@@ -1,8 +1,10 @@
 //! Decodes a plane into a [`ServiceMap`], by what its rules do rather than by their layout.
 
 mod dispatch;
+mod frame;
 mod ipvs;
 mod rules;
+mod shapes;
 mod trace;
 
 use std::{

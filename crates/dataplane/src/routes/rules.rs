@@ -1,25 +1,23 @@
 //! The routes of iptables and nftables modes.
 
 use ipnet::IpNet;
-use proxyshift_kernel::{
-    Snapshot,
-    ruleset::{Table, Test},
-};
+use proxyshift_kernel::{Snapshot, ruleset::Table};
 use proxyshift_model::{Client, Frontend, Route};
 
 use super::{
     Decoded,
     dispatch::{Dispatch, Entries, Entry},
+    frame,
     trace::{Clients, Tracer},
 };
 use crate::Plane;
 
 pub(super) fn decode(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Frontend) -> bool) -> Decoded {
-    let Dispatch { frontends, marking, decoded } = Dispatch::find(snapshot, plane);
+    let Dispatch { frontends, marking, decoded, .. } = Dispatch::find(snapshot, plane);
     let Some(nat) = snapshot.table(&plane.nat_table()) else { return decoded };
     let filter = snapshot.table(&plane.filter_table()).unwrap_or(nat);
     let mut tracer = Tracer::new(snapshot, decoded);
-    tracer.decoded.map.masquerade_mark = masquerade_mark(nat);
+    frame::check(snapshot, plane, &mut tracer.decoded);
     for (frontend, entries) in frontends.iter().filter(|(frontend, _)| wanted(frontend)) {
         if let Some(route) = route(&mut tracer, (nat, filter), *frontend, &marking, entries) {
             tracer.decoded.map.routes.insert(*frontend, route);
@@ -27,8 +25,17 @@ pub(super) fn decode(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Fronten
             tracer
                 .decoded
                 .not_understood
-                .insert(format!("{frontend}, which is neither forwarded nor refused"));
+                .insert(format!("{frontend}, whose rules do not add up to one route"));
         }
+    }
+    // A filter that comes after translation sees the backend's address.
+    let filtered_backends = tracer.decoded.map.routes.iter().flat_map(|(frontend, route)| {
+        route.backends().into_iter().map(|backend| Frontend::at(backend, frontend.protocol))
+    });
+    for backend in
+        filtered_backends.filter(|at| frontends.get(at).is_some_and(|met| !met.filtering.is_empty()))
+    {
+        tracer.decoded.not_understood.insert(format!("the filter for {backend}, which is a backend"));
     }
     tracer.decoded
 }
@@ -46,7 +53,9 @@ fn route<'a>(
     let (mut early, mut late) = (Vec::new(), Vec::new());
     for &(entry, before_translation) in &entries.filtering {
         let mut outcome = tracer.trace(filter, frontend, None, Clients::ALL, [entry].into_iter());
-        allowed_sources = outcome.allowed_sources.take().or(allowed_sources);
+        if let Some(ranges) = outcome.allowed_sources.take() {
+            (*allowed_sources.get_or_insert_with(|| ranges.clone()) == ranges).then_some(())?;
+        }
         early.extend(
             Client::ALL
                 .into_iter()
@@ -75,13 +84,4 @@ fn route<'a>(
 pub(super) fn restriction(sources: Vec<IpNet>) -> Option<std::collections::BTreeSet<IpNet>> {
     let merged = IpNet::aggregate(&sources);
     merged.iter().all(|network| network.prefix_len() > 0).then(|| merged.into_iter().collect())
-}
-
-/// The mark that the postrouting chain masquerades on.
-pub(super) fn masquerade_mark(nat: &Table) -> Option<u32> {
-    let rules = ["KUBE-POSTROUTING", "masquerading"].into_iter().flat_map(|chain| nat.rules(chain));
-    rules.flat_map(|rule| &rule.matches).find_map(|condition| match condition.test {
-        Test::Mark { mask, .. } => Some(mask),
-        _ => None,
-    })
 }

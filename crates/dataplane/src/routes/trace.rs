@@ -15,6 +15,7 @@ use proxyshift_model::{Client, Frontend, Handling, PodTraffic, printable};
 use super::{
     Decoded, IpvsSets,
     dispatch::{Entry, split_address},
+    shapes,
 };
 
 /// A set of [`Client`]s.
@@ -175,6 +176,10 @@ impl<'a> Tracer<'a> {
 
     fn step(&mut self, trip: &mut Trip<'a>, entry: Entry<'a>, clients: Clients) -> Option<Onward> {
         let passed = Onward { next: clients, returned: Clients::NONE };
+        // Those whom the source ranges turned away would get a route of their own.
+        if trip.depth == 0 && trip.outcome.allowed_sources.is_some() {
+            return None;
+        }
         if is_hairpin(trip.table, entry) {
             return Some(passed);
         }
@@ -184,15 +189,21 @@ impl<'a> Tracer<'a> {
             entry.action.chain().map(|target| self.enter(trip, target, clients));
             return Some(passed);
         }
+        // In ipvs mode these rules only mark. IPVS takes the packet whichever way they end.
+        let is_ipvs = trip.local_address.is_some();
+        if trip.depth > 0 && !is_ipvs && !shapes::belongs_in(trip.table, entry.chain, entry.rule) {
+            return None;
+        }
         let Admitted { clients: taken, partly } = self.admit(trip, entry, clients)?;
         if taken == Clients::NONE {
             return Some(passed);
         }
         for effect in &entry.rule.effects {
             match effect {
-                Effect::SetMark { keep, flip } if flip.is_power_of_two() && *keep == !flip => {
+                Effect::SetMark { keep, flip }
+                    if self.decoded.map.masquerade_mark == Some(*flip) && *keep == !flip =>
+                {
                     trip.outcome.masqueraded = trip.outcome.masqueraded.with(taken);
-                    self.decoded.map.masquerade_mark = Some(*flip);
                 }
                 Effect::Remember(list) => trip.remembered_in = Some(list),
                 Effect::Nfacct(_) | Effect::Observe => {}
@@ -246,17 +257,12 @@ impl<'a> Tracer<'a> {
         // A packet that has reached a verdict map's element has passed the tests before the lookup.
         let is_element = !std::ptr::eq(entry.action, &entry.rule.action);
         for Match { negated, test } in entry.rule.matches.iter().filter(|_| !is_element) {
-            let affinity = match test {
-                Test::Recent { seconds, .. } => Some(*seconds),
-                Test::InSet(lookup) if lookup.key == [Field::Source] => {
-                    trip.table.sets.get(&lookup.set)?.timeout.map(|timeout| timeout.as_secs() as u32)
-                }
-                _ => None,
-            };
+            let affinity = shapes::affinity(trip.table, test);
             // ipvs mode's one use of `physdev` only decides which rule ends the chain.
             let undecided =
                 matches!((test, entry.action), (Test::Unknown(name), Action::Accept) if name == "physdev");
             if affinity.is_some() || undecided || *test == Test::Chance {
+                (!shapes::only_marks(entry.rule)).then_some(())?;
                 trip.outcome.affinity = affinity.or(trip.outcome.affinity);
                 admitted.partly = true;
                 continue;
@@ -326,8 +332,11 @@ impl<'a> Tracer<'a> {
 
 /// The map behind `numgen random mod N`, if it has exactly N choices.
 fn random_choices<'a>(table: &'a Table, lookup: &Lookup) -> Option<&'a Set> {
-    let [Field::Number { count, .. }] = lookup.key[..] else { return None };
-    table.sets.get(&lookup.set).filter(|set| set.elements().len() == count as usize)
+    let [Field::Number { count, first }] = lookup.key[..] else { return None };
+    let is_drawn =
+        |key: &[u8]| key.try_into().is_ok_and(|key| u32::from_ne_bytes(key).wrapping_sub(first) < count);
+    let set = table.sets.get(&lookup.set).filter(|set| set.elements().len() == count as usize)?;
+    set.elements().iter().all(|element| is_drawn(&element.key)).then_some(set)
 }
 
 /// An endpoint's chain marks the packets that the endpoint itself sent.
@@ -335,18 +344,20 @@ fn is_hairpin(table: &Table, entry: Entry<'_>) -> bool {
     let [Match { negated: false, test: Test::Source(source) }] = &entry.rule.matches[..] else {
         return false;
     };
-    let only_marks = matches!(entry.action.chain(), None | Some("KUBE-MARK-MASQ" | "mark-for-masquerade"))
-        && matches!(entry.action, Action::Continue | Action::Jump(_));
     let leads_to_source =
         |rule: &Rule| matches!(rule.action, Action::Dnat { address, .. } if IpNet::from(address) == *source);
-    only_marks && table.rules(entry.chain).iter().any(leads_to_source)
+    shapes::only_marks(entry.rule) && table.rules(entry.chain).iter().any(leads_to_source)
 }
 
 /// iptables mode lets each allowed range on in a `KUBE-FW-` chain; nftables mode drops all others.
 fn source_ranges(table: &Table, entry: Entry<'_>) -> Option<Vec<IpNet>> {
+    let rules = table.rules(entry.chain);
     let lets_on = entry.chain.starts_with("KUBE-FW-")
-        && entry.action.chain().is_some_and(|target| target.starts_with("KUBE-EXT-"));
-    let drops = *entry.action == Action::Drop;
+        && entry.action.chain().is_some_and(|target| target.starts_with("KUBE-EXT-"))
+        && rules.iter().all(|rule| rule.action == *entry.action || rule.action == Action::Continue);
+    // With two such rules, a client would have to be in both.
+    let drops = entry.chain.starts_with("firewall-") && *entry.action == Action::Drop && rules.len() == 1;
+    shapes::changes_nothing(entry.rule).then_some(())?;
     match &entry.rule.matches[..] {
         [] if lets_on => {
             let everyone =
