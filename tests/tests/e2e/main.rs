@@ -1,6 +1,7 @@
 //! Every end-to-end test, in one binary because linking is slow. `cargo lab test` runs them.
 
 mod agent_check;
+mod agent_handover;
 mod agent_metrics;
 mod agent_node;
 mod agent_requests;
@@ -15,5 +16,7 @@ mod handover_faults;
 mod inspect;
 mod lab;
 mod restore;
+mod routes;
 mod scenes;
 mod stock_switch;
+mod verify;
