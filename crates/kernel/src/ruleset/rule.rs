@@ -209,6 +209,8 @@ impl Rule {
     }
 
     pub(crate) fn require(&mut self, negated: bool, test: Test) {
+        // Most rules have one test, and a large node has 170,000 rules.
+        self.matches.reserve_exact(1);
         self.matches.push(Match { negated, test });
     }
 
