@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
 use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
 
 use crate::{
-    commands::{check, cleanup, explain, inspect, migrate, restore, routes, verify},
+    commands::{check, cleanup, echo, explain, inspect, migrate, restore, routes, verify},
     daemon,
     exit::Exit,
     host::Host,
@@ -34,7 +34,7 @@ pub struct Cli {
     #[command(subcommand)]
     command: Command,
 
-    /// json prints one object, with "schema": 1
+    /// json prints one object, with "schema": 1. junit is for verify
     #[arg(
         short,
         long,
@@ -96,9 +96,12 @@ enum Command {
     /// Turn a running or interrupted handover back
     #[command(after_help = "Example:\n  proxyshift abort")]
     Abort(Switching),
-    /// Compare the live rules with the API, and with those before the last handover. Changes nothing
-    #[command(after_help = "Example:\n  KUBECONFIG=/etc/kubernetes/admin.conf proxyshift verify")]
-    Verify,
+    /// Hold the live rules against the API and the last handover, and send real traffic through them
+    #[command(after_help = verify::EXAMPLES)]
+    Verify(verify::Args),
+    /// Answer verify's probes. The echo pods run this
+    #[command(hide = true)]
+    Echo(echo::Args),
     /// Run the daemon: requests from the Node's annotation, and metrics
     #[command(
         after_help = "Examples:\n  proxyshift agent --node-name worker-1\n  proxyshift agent --standalone --listen 127.0.0.1:19249"
@@ -108,8 +111,16 @@ enum Command {
 
 impl Cli {
     pub fn run(self) -> Exit {
+        if self.output == Format::Junit && !matches!(self.command, Command::Verify(_)) {
+            Cli::command().error(ErrorKind::InvalidValue, "only verify prints junit").exit();
+        }
         let finder = Finder { host_root: self.host_root, url: self.kube_proxy_url };
-        let host = Host { state: StateDir::new(self.state_dir), finder, api: Default::default() };
+        let host = Host {
+            state: StateDir::new(self.state_dir),
+            finder,
+            api: Default::default(),
+            targets: Default::default(),
+        };
         let format = self.output;
         let result = match self.command {
             Command::Inspect(args) => inspect::run(&host, &args, format),
@@ -121,7 +132,8 @@ impl Cli {
             Command::Migrate(args) => migrate::migrate(&host, &args, format),
             Command::Rollback(args) => migrate::rollback(&host, &args, format),
             Command::Abort(switching) => migrate::abort(&host, &switching, format),
-            Command::Verify => verify::run(&host, format),
+            Command::Verify(args) => verify::run(&host, &args, format),
+            Command::Echo(args) => echo::run(args),
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
         };
         result.unwrap_or_else(|error| {

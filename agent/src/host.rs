@@ -10,13 +10,18 @@ use proxyshift_model::{Declared, Mode, Observation, Preflight, ResidueCount};
 use proxyshift_preflight::{Facts, judge};
 use proxyshift_state::{Lock, StateDir};
 
-use crate::declared::{self, ApiAccess};
+use crate::{
+    api::{ApiAccess, Session},
+    probing::Targets,
+};
 
 #[derive(Clone)]
 pub struct Host {
     pub state: StateDir,
     pub finder: Finder,
     pub api: ApiAccess,
+    /// The daemon's own, for the `verify` request.
+    pub targets: Targets,
 }
 
 /// What the daemon keeps of a scan.
@@ -76,7 +81,7 @@ impl Host {
 
     /// What the API says this node should route. The error says why it could not be asked.
     pub fn declared(&self) -> Result<Declared, String> {
-        declared::ask(self).map_err(|error| error.to_string())
+        Session::open(self).and_then(|session| session.declared(self)).map_err(|error| error.to_string())
     }
 
     pub fn with_cleaner<T>(&self, work: impl FnOnce(&Cleaner<'_>) -> T) -> T {

@@ -1,11 +1,13 @@
 //! The `proxyshift` binary: commands for one node, and the daemon that runs them on request.
 
+mod api;
 mod cli;
 mod commands;
 mod daemon;
-mod declared;
+
 mod exit;
 mod host;
+mod probing;
 mod requests;
 mod switching;
 mod terminal;

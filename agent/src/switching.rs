@@ -1,10 +1,14 @@
 //! How this node's kube-proxy gets restarted. It comes from the command line, never from a request.
 
-use std::{sync::atomic::AtomicBool, time::Duration};
+use std::{cell::LazyCell, sync::atomic::AtomicBool, time::Duration};
 
+use proxyshift_conformance::Depth;
 use proxyshift_handover::{Event, Exec, Handover, Switch, Wait};
 
-use crate::host::Host;
+use crate::{
+    host::Host,
+    probing::{Probes, Targets},
+};
 
 /// Longer would overflow a deadline, and no restart is worth waiting a year for.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -16,8 +20,11 @@ pub struct Switching {
     exec: Option<String>,
 
     /// How long kube-proxy may take to be restarted and to sync, such as 90s or 1h
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = timeout)]
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
     timeout: Duration,
+
+    #[command(flatten)]
+    pub targets: Targets,
 }
 
 impl Switching {
@@ -32,11 +39,14 @@ impl Switching {
             Some(command) => Box::new(Exec::new(command, &host.state)),
             None => Box::new(Wait),
         };
+        // Looked up once, so that later probes need no API.
+        let probes = LazyCell::new(|| Probes::find(host));
         work(Handover {
             host_root: &host.finder.host_root,
             state: &host.state,
             observe: &|| host.finder.observe(),
             declared: &|| host.declared(),
+            probe: &|| probes.run(host, &self.targets, Depth::Quick, false),
             switch: &mut *switch,
             on_event,
             abort,
@@ -49,7 +59,7 @@ fn command(text: &str) -> Result<String, &'static str> {
     if text.trim().is_empty() { Err("the command is empty") } else { Ok(text.to_owned()) }
 }
 
-fn timeout(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
         Ok(timeout) if timeout.is_zero() || timeout > LONGEST_TIMEOUT => {
             Err("it must be more than zero, and at most 7 days".to_owned())

@@ -19,13 +19,14 @@ pub enum Format {
     #[value(alias = "text")]
     Table,
     Json,
+    Junit,
 }
 
 impl Format {
     pub fn print(self, json: impl FnOnce() -> Value, text: impl FnOnce(&mut Page)) {
         let mut page = Page::default();
         match self {
-            Format::Table => text(&mut page),
+            Format::Table | Format::Junit => text(&mut page),
             Format::Json => {
                 let mut object = json();
                 object["schema"] = json!(1);

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::bail;
 use proxyshift_handover::{Event, Handover, Order, Report, Step, pending, request_abort};
-use proxyshift_model::{Mode, Phase, counted};
+use proxyshift_model::{Mode, Phase, ProbeResult, counted};
 use serde_json::json;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
@@ -160,14 +160,24 @@ fn describe(page: &mut Page, report: &Report, planned: &[Step]) {
             ["mode".to_owned(), report.from.to_string(), report.to.to_string()],
             ["frontends".to_owned(), report.frontends_before.to_string(), after.to_string()],
         ];
-        page.table(["", "BEFORE", "AFTER"], rows.map(|row| (PLAIN, row)));
+        let probes = (!report.probes_after.is_empty()).then(|| {
+            [
+                "probes".to_owned(),
+                ProbeResult::tally(&report.probes_before),
+                ProbeResult::tally(&report.probes_after),
+            ]
+        });
+        page.table(["", "BEFORE", "AFTER"], rows.into_iter().chain(probes).map(|row| (PLAIN, row)));
         page.gap();
     }
     let parity = report.parity.iter().flat_map(|parity| parity.failures.iter().chain(&parity.warnings));
     parity.for_each(|line| page.line(WARN, format!("Parity: {line}")));
     report.kept.iter().for_each(|line| page.line(WARN, format!("Kept: {line}")));
     let facts = [
-        report.parity.as_ref().map(|parity| format!("Judged by parity alone, with no traffic probes: {parity}.")),
+        report.parity.as_ref().map(|parity| match report.probes_after.is_empty() {
+            true => format!("Judged by parity alone, with no traffic probes: {parity}."),
+            false => format!("Parity: {parity}."),
+        }),
         report.first_sync_seconds.map(|seconds| format!("From the old kube-proxy's end to the first sync, the standby served alone for {seconds:.1} s.")),
         (report.affinity_carried > 0).then(|| format!("Affinity was carried over for {}.", counted(report.affinity_carried, "client"))),
         report.foreign_ipvs_gone_seconds.map(|seconds| format!("Neighbours' virtual servers were gone for at most {:.0} ms.", seconds * 1e3)),

@@ -30,7 +30,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use crate::{declared::ApiAccess, host::Host};
+use crate::{api::ApiAccess, host::Host};
 pub use args::Args;
 use view::View;
 use worker::Message;
@@ -41,6 +41,7 @@ const LAST_REPORT_GRACE: Duration = Duration::from_secs(3);
 
 pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
     args.start_logging();
+    let host = Host { targets: args.switching.targets.clone(), ..host };
     let (standalone, server) = (args.standalone, args.api_server.clone());
     let host = Host { api: ApiAccess { standalone, server, node_name: args.node_name().ok() }, ..host };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

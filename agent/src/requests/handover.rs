@@ -8,7 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 use proxyshift_handover::{Error, Handover, Order, Pending, Report, pending};
-use proxyshift_model::{Action, Mode, Phase, Request, clipped};
+use proxyshift_model::{Action, Mode, Phase, ProbeResult, Request, clipped};
 use proxyshift_state::Lock;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -159,6 +159,9 @@ fn summary(report: &Report) -> Value {
     summary["parity"] = json!(report.parity.as_ref().map(ToString::to_string));
     summary["differences"] =
         first(report.parity.iter().flat_map(|parity| parity.failures.iter().chain(&parity.warnings)));
+    for (name, probes) in [("probes_before", &report.probes_before), ("probes_after", &report.probes_after)] {
+        summary[name] = json!((!probes.is_empty()).then(|| ProbeResult::tally(probes)));
+    }
     summary["kept"] = first(&report.kept);
     if let Some(fields) = summary.as_object_mut() {
         fields.retain(|name, value| !value.is_null() && name != "phase" && name != "message");

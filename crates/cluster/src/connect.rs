@@ -3,7 +3,7 @@ use std::{str::FromStr, time::Duration};
 use kube::{Client, Config, config::KubeConfigOptions};
 use proxyshift_model::{Declared, printable};
 
-use crate::{Error, OwnNode};
+use crate::{Error, FixtureSet, OwnNode};
 
 /// An API server's own address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +66,11 @@ impl Credentials {
     /// What the node of this name should route.
     pub async fn declared(self, node_name: Option<&str>, server: Option<&Server>) -> Result<Declared, Error> {
         crate::services::declared(&self.client(server)?, node_name).await
+    }
+
+    /// Sends nothing yet.
+    pub fn fixtures(self, node_name: &str, server: Option<&Server>) -> Result<FixtureSet, Error> {
+        Ok(FixtureSet::new(self.client(server)?, node_name))
     }
 
     fn client(self, server: Option<&Server>) -> Result<Client, Error> {

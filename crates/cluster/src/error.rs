@@ -8,6 +8,8 @@ pub enum Error {
     Address(String),
     #[error("cannot {action}: the API server answered {code}: {message}")]
     Refused { action: &'static str, code: u16, message: String },
+    #[error("{0}")]
+    Fixtures(String),
     #[error("cannot {action}: {cause}")]
     Unreachable { action: &'static str, cause: String },
 }

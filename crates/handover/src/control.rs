@@ -10,7 +10,9 @@ use std::{
 use jiff::Timestamp;
 use proxyshift_dataplane::Assessment;
 use proxyshift_kernel::sysctl;
-use proxyshift_model::{Declared, KubeProxy, Mode, Observation, Phase, Severity, Verdict};
+use proxyshift_model::{
+    Declared, KubeProxy, Mode, Observation, Phase, ProbeResult, ProbeStatus, Severity, Verdict,
+};
 use proxyshift_preflight::{Facts, judge};
 use proxyshift_state::{Document, Lock, StateDir};
 use serde::{Deserialize, Serialize};
@@ -33,6 +35,8 @@ pub struct Handover<'a> {
     pub observe: &'a dyn Fn() -> Observation,
     /// What the API says the Services are. Asked only when the new rules differ from the old.
     pub declared: &'a dyn Fn() -> Result<Declared, String>,
+    /// Runs the quick traffic probes.
+    pub probe: &'a dyn Fn() -> Vec<ProbeResult>,
     pub switch: &'a mut dyn Switch,
     pub on_event: &'a dyn Fn(Event<'_>),
     /// Set to turn back, as Ctrl-C does.
@@ -160,7 +164,11 @@ impl Handover<'_> {
         )));
         let served = last_served(self.state)?
             .ok_or_else(|| Error::Unchecked("the unfinished handover's routes are missing".into()))?;
-        let report = Report { frontends_before: served.frontends(), ..Report::new(journal.from, journal.to) };
+        let report = Report {
+            frontends_before: served.frontends(),
+            probes_before: journal.probes.clone(),
+            ..Report::new(journal.from, journal.to)
+        };
         Ok(Run::new(self, lock, journal, served, report).finish(true))
     }
 
@@ -199,7 +207,16 @@ impl Handover<'_> {
             assessment.virtual_servers().filter(|(_, own)| !own).map(|(server, _)| server.clone()).collect();
         report.frontends_before = served.frontends();
         report.cautions = cautions::foresee(&proxy, to, &served, &bystanders);
-        let detail = format!("{}, {}", verdict, proxyshift_model::counted(served.frontends(), "frontend"));
+        report.probes_before = (self.probe)();
+        // Only a probe that passes now can show later that something broke.
+        let probes: Vec<_> =
+            report.probes_before.iter().filter(|probe| probe.status == ProbeStatus::Pass).cloned().collect();
+        let probed = match report.probes_before.iter().all(|probe| probe.status == ProbeStatus::Skipped) {
+            true => "no probes".to_owned(),
+            false => format!("probes: {}", ProbeResult::tally(&report.probes_before)),
+        };
+        let detail =
+            format!("{verdict}, {}, {probed}", proxyshift_model::counted(served.frontends(), "frontend"));
         let timing = Timing { step: Step::Prepare, took: start.elapsed(), ok: true, detail };
         (self.on_event)(Event::Ended(&timing));
         report.steps.push(timing);
@@ -219,6 +236,7 @@ impl Handover<'_> {
             started: Timestamp::now(),
             failure: None,
             switched: false,
+            probes,
             switch_process: None,
             old_process: process_of(&proxy),
             bystanders,

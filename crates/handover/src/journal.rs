@@ -3,7 +3,7 @@ use std::fmt;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use proxyshift_kernel::{ipvs::VirtualServer, sysctl};
-use proxyshift_model::Mode;
+use proxyshift_model::{Mode, ProbeResult};
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,9 @@ pub(crate) struct Journal {
     /// From the old configuration, for when no kube-proxy can be asked.
     pub exclude_cidrs: Vec<IpNet>,
     pub ignore_masquerade: bool,
+    /// Those that passed before it began.
+    #[serde(default)]
+    pub probes: Vec<ProbeResult>,
     pub is_rollback: bool,
 }
 

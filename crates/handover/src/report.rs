@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use proxyshift_dataplane::Parity;
-use proxyshift_model::{Mode, Phase, Preflight};
+use proxyshift_model::{Mode, Phase, Preflight, ProbeResult};
 use serde::{Serialize, Serializer};
 
 use crate::Step;
@@ -39,6 +39,9 @@ pub struct Report {
     /// What cannot be kept in this direction, or was not.
     pub cautions: Vec<String>,
     pub parity: Option<Parity>,
+    pub probes_before: Vec<ProbeResult>,
+    /// With the standby gone. Empty where none passed before.
+    pub probes_after: Vec<ProbeResult>,
     pub frontends_before: usize,
     pub frontends_after: Option<usize>,
     pub flows_carried: usize,
@@ -67,6 +70,8 @@ impl Report {
             preflight: None,
             cautions: Vec::new(),
             parity: None,
+            probes_before: Vec::new(),
+            probes_after: Vec::new(),
             frontends_before: 0,
             frontends_after: None,
             flows_carried: 0,

@@ -65,7 +65,7 @@ impl Step {
             Step::Sync => format!("wait until {to} mode has synced"),
             Step::Compare => "compare the new routes with the old, and carry affinity over".to_owned(),
             Step::Tidy => "back up and remove all residue".to_owned(),
-            Step::Yield => "remove the standby".to_owned(),
+            Step::Yield => "remove the standby, and run the traffic probes".to_owned(),
         }
     }
 }

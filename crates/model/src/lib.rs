@@ -3,8 +3,10 @@
 mod config;
 mod declared;
 mod finding;
+mod fixtures;
 mod mode;
 mod net;
+mod probe;
 mod proxy;
 mod release;
 mod request;
@@ -18,8 +20,10 @@ pub use config::{
 };
 pub use declared::{Declared, DeclaredEndpoint, DeclaredRoute};
 pub use finding::{Finding, Preflight, Severity, Verdict};
+pub use fixtures::{BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, Fixtures, ServiceAddresses};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
+pub use probe::{ProbeResult, ProbeStatus};
 pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, StoredConfig, SyncState};
 pub use release::Release;
 pub use request::{Action, InvalidRequest, Request};

@@ -6,7 +6,7 @@ use proxyshift_dataplane::{Assessment, flows};
 use proxyshift_kernel::conntrack;
 use proxyshift_model::{Frontend, KubeProxy, Mode, Observation, counted};
 
-use super::Run;
+use super::{Run, probes::tallied};
 use crate::{
     Error, Served, affinity,
     carry::{self, Carried},
@@ -27,7 +27,9 @@ impl Run<'_, '_> {
         } else {
             format!(", {} released", counted(released, "stuck connection"))
         };
-        Ok(format!("{}{also}", counted(self.served.frontends(), "frontend")))
+        let (results, verdict) = self.probe("through the standby");
+        verdict
+            .map(|()| format!("{}{also}{}", counted(self.served.frontends(), "frontend"), tallied(&results)))
     }
 
     pub(super) fn write_standby(&mut self) -> Result<(), Error> {

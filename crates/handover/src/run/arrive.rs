@@ -6,7 +6,7 @@ use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
 use proxyshift_model::{Declared, Family, Mode, ServiceMap, counted};
 
-use super::Run;
+use super::{Run, probes::tallied};
 use crate::{
     Error, affinity, drain, felix,
     served::{decode_live, not_understood},
@@ -37,14 +37,17 @@ impl Run<'_, '_> {
             thread::sleep(BETWEEN_COMPARISONS);
             self.check_abort()?;
         };
-        let summary = parity.to_string();
+        let mut summary = parity.to_string();
         // Back in the old mode there is nowhere else to go, and its rules are fresher than the standby.
-        if !going_back {
-            if let Some(rules) = not_understood(&decoded) {
-                return Err(Error::Failed(format!(
-                    "parity is unchecked, as this in the new rules is not understood: {rules}"
-                )));
+        if let Some(rules) = not_understood(&decoded).filter(|_| !going_back) {
+            let unchecked =
+                format!("parity is unchecked, as this in the new rules is not understood: {rules}");
+            if !self.can_probe() {
+                return Err(Error::Failed(unchecked));
             }
+            self.caution(unchecked);
+            summary = "unchecked, so the probes decide".to_owned();
+        } else if !going_back {
             self.report.frontends_after =
                 Some(decoded.iter().map(|(_, decoded)| decoded.map.routes.len()).sum());
             let failure = parity.failures.first().map(|first| {
@@ -123,11 +126,17 @@ impl Run<'_, '_> {
         }
         self.finish_interrupted_slice()?;
         standby::remove()?;
+        let (results, verdict) = self.probe(&format!("in {goal} mode"));
+        let probed = tallied(&results);
+        if !results.is_empty() {
+            self.report.probes_after = results;
+        }
+        verdict?;
         self.report.draining = self.note_if_failed(drain()).unwrap_or(0);
         Ok(match self.report.draining {
-            0 => format!("{goal} mode serves"),
+            0 => format!("{goal} mode serves{probed}"),
             count => format!(
-                "{goal} mode serves; {} local until the host's connections close",
+                "{goal} mode serves{probed}; {} local until the host's connections close",
                 counted(count, "Service address")
             ),
         })

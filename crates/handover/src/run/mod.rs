@@ -3,6 +3,7 @@
 
 mod arm;
 mod arrive;
+mod probes;
 mod restart;
 
 use std::{

@@ -2,17 +2,10 @@
 
 use std::{collections::BTreeMap, thread, time::Duration};
 
+use crate::host::Host;
 use proxyshift_dataplane::{Assessment, Parity, routes};
-use proxyshift_model::{Family, Frontend, Mode, NodePortAddresses, Phase, ServiceMap, clipped, counted};
+use proxyshift_model::{Family, Frontend, Mode, NodePortAddresses, ProbeResult, ServiceMap, counted};
 use serde::Serialize;
-use serde_json::json;
-
-use crate::{
-    exit::Exit,
-    host::Host,
-    requests::Outcome,
-    terminal::{BAD, Format, GOOD, PLAIN, WARN},
-};
 
 /// kube-proxy trails the API by a sync, so a difference must outlast its minSyncPeriod and these.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
@@ -35,7 +28,7 @@ struct Live {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+pub(super) enum Verdict {
     Fine,
     Wrong,
     #[default]
@@ -43,69 +36,26 @@ enum Verdict {
 }
 
 #[derive(Default, Serialize)]
-struct Verification {
-    verdict: Verdict,
-    message: String,
-    mode: Option<Mode>,
-    frontends: usize,
-    parity: Option<Parity>,
-    api: Option<Agreement>,
-    not_understood: Vec<String>,
+pub(super) struct Verification {
+    pub verdict: Verdict,
+    pub message: String,
+    pub mode: Option<Mode>,
+    pub frontends: usize,
+    pub parity: Option<Parity>,
+    pub api: Option<Agreement>,
+    pub probes: Vec<ProbeResult>,
+    pub not_understood: Vec<String>,
     /// Why a comparison was left out.
-    skipped: Vec<String>,
+    pub skipped: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Agreement {
-    wrong: usize,
-    failures: Vec<String>,
+pub(super) struct Agreement {
+    pub wrong: usize,
+    pub failures: Vec<String>,
 }
 
-pub fn run(host: &Host, format: Format) -> anyhow::Result<Exit> {
-    let found = verify(host);
-    let (style, exit) = match found.verdict {
-        Verdict::Fine => (GOOD, Exit::Done),
-        Verdict::Wrong => (BAD, Exit::NotDone),
-        Verdict::Unknown => (WARN, Exit::CouldNotCheck),
-    };
-    format.print(
-        || json!(found),
-        |page| {
-            if let Some(parity) = &found.parity {
-                page.line(PLAIN, format!("Against the rules before the last handover: {parity}"));
-                parity.warnings.iter().for_each(|line| page.line(WARN, format!("  {line}")));
-                parity.failures.iter().for_each(|line| page.line(BAD, format!("  {line}")));
-            }
-            if let Some(api) = &found.api {
-                page.line(PLAIN, format!("Against the API: {}", counted(api.wrong, "difference")));
-                api.failures.iter().for_each(|line| page.line(BAD, format!("  {line}")));
-            }
-            found.not_understood.iter().for_each(|rule| page.line(BAD, format!("Not understood: {rule}")));
-            found.skipped.iter().for_each(|reason| page.line(PLAIN, format!("Left out: {reason}")));
-            page.line(style, &found.message);
-        },
-    );
-    Ok(exit)
-}
-
-/// For the `verify` request. The summary has only counts, so that it fits the status annotation.
-pub fn outcome(host: &Host) -> Outcome {
-    let found = verify(host);
-    let phase = match found.verdict {
-        Verdict::Fine => Phase::Succeeded,
-        Verdict::Wrong => Phase::Failed,
-        Verdict::Unknown => Phase::Blocked,
-    };
-    let summary = json!({
-        "verdict": found.verdict,
-        "frontends": found.frontends,
-        "parity": found.parity.as_ref().map(Parity::to_string),
-        "api_differences": found.api.as_ref().map(|api| api.wrong),
-    });
-    Outcome { phase, message: clipped(&found.message, 1024).to_string(), summary }
-}
-
-fn verify(host: &Host) -> Verification {
+pub(super) fn verify(host: &Host) -> Verification {
     let mut found = Verification::default();
     (found.verdict, found.message) = match found.compare(host) {
         Ok(()) => found.conclude(),

@@ -1,0 +1,11 @@
+//! Real traffic through a node's Services, and the echo server that answers it.
+
+mod client;
+mod echo;
+mod probes;
+mod suite;
+mod target;
+
+pub use echo::Echo;
+pub use suite::{Depth, Endpoints, Suite};
+pub use target::{InvalidTarget, Target};
