@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use proxyshift_cleanup::Cleaner;
-use proxyshift_dataplane::Assessment;
+use proxyshift_dataplane::{Assessment, Plane};
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Finder;
 use proxyshift_model::{Declared, Mode, Observation, Preflight, ResidueCount};
@@ -30,6 +30,8 @@ pub struct Survey {
     pub residue: Result<Vec<ResidueCount>, String>,
     /// For a move to nftables mode, with nothing waived.
     pub preflight: Preflight,
+    /// The rules that packets are led into; `None` if part of the kernel could not be read.
+    pub programmed: Option<Vec<Plane>>,
 }
 
 impl Host {
@@ -44,6 +46,7 @@ impl Host {
         let assessment = facts.into_assessment();
         Survey {
             preflight,
+            programmed: assessment.snapshot.problems().is_empty().then(|| assessment.programmed.clone()),
             residue: assessment.why_residue_is_unknown().map_or_else(|| Ok(assessment.residue_counts()), Err),
         }
     }

@@ -100,10 +100,12 @@ impl Monitor {
                 log_observation(&observation);
             }
             (view.observation, view.observed_at) = (Some(observation), Some(effort.ended));
+            view.last_queued = latency.as_ref().map(|seen| seen.last_queued.clone()).unwrap_or_default();
             latency.into_iter().for_each(|latency| view.latencies.absorb(latency));
             if let Some((survey, effort)) = scan {
                 let before = view.residue_condition();
                 view.residue = Some(survey.residue);
+                view.programmed = survey.programmed;
                 view.set_preflight(survey.preflight);
                 view.scans += 1;
                 view.scan_time += effort.cost;

@@ -6,7 +6,10 @@ use std::{
 
 use jiff::Timestamp;
 use proxyshift_cluster::{Condition, Event, NodeState, Report};
-use proxyshift_model::{Action, Mode, Observation, Phase, Preflight, ResidueCount, Status, counted, keys};
+use proxyshift_dataplane::Plane;
+use proxyshift_model::{
+    Action, Family, Mode, Observation, Phase, Preflight, ResidueCount, Status, counted, keys,
+};
 
 use super::metrics::{Handovers, Latencies};
 use crate::requests::Waivers;
@@ -24,6 +27,10 @@ pub struct View {
     pub preflight: Option<Arc<Preflight>>,
     /// `None` until the Node has been seen.
     pub waivers: Option<Waivers>,
+    /// `None` until measured, and while part of the kernel cannot be read.
+    pub programmed: Option<Vec<Plane>>,
+    /// Of the running kube-proxy. The family is `None` in releases that do not tell the two apart.
+    pub last_queued: BTreeMap<Option<Family>, Timestamp>,
     pub latencies: Latencies,
     pub handovers: Handovers,
     pub status: Option<Status>,

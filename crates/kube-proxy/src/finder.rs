@@ -126,7 +126,12 @@ fn answering(found: Option<&Found>, port: Port, answers: Answers) -> Sighting {
         Err(problem) => proxy.problems.push(printable(&problem).into_owned()),
     }
     let instance = port.listener.inode;
-    let latency = metrics.ok().map(|metrics| Latency { instance, mode, histograms: metrics.histograms });
+    let latency = metrics.ok().map(|metrics| Latency {
+        instance,
+        mode,
+        histograms: metrics.histograms,
+        last_queued: metrics.last_queued,
+    });
     (Observation::Running(Box::new(proxy)), latency)
 }
 

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use proxyshift_model::{Family, Mode, Release, SyncState};
 
 const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
+const LAST_QUEUED: &str = "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds";
 /// kube-proxy's longest histogram has 81.
 const MOST_BUCKETS: usize = 256;
 
@@ -34,12 +35,15 @@ pub struct Latency {
     pub mode: Mode,
     /// The family is `None` in releases that do not tell the two apart.
     pub histograms: BTreeMap<(LatencyKind, Option<Family>), Histogram>,
+    /// When it last asked itself for a sync.
+    pub last_queued: BTreeMap<Option<Family>, Timestamp>,
 }
 
 #[derive(Debug, Default)]
 pub struct Metrics {
     pub release: Option<Release>,
     pub histograms: BTreeMap<(LatencyKind, Option<Family>), Histogram>,
+    pub last_queued: BTreeMap<Option<Family>, Timestamp>,
     last_sync: BTreeMap<Option<Family>, Option<Timestamp>>,
 }
 
@@ -72,11 +76,13 @@ impl Metrics {
             Some(text) => Some(Family::ALL.into_iter().find(|family| family.as_str() == text)?),
             None => None,
         };
+        let time = || Timestamp::from_millisecond((value * 1000.0) as i64).ok().filter(|_| value > 0.0);
         if name == "kubernetes_build_info" {
             self.release = Release::parse(label(labels, "git_version")?);
         } else if name == LAST_SYNC {
-            let time = Timestamp::from_millisecond((value * 1000.0) as i64).ok().filter(|_| value > 0.0);
-            self.last_sync.insert(family, time);
+            self.last_sync.insert(family, time());
+        } else if name == LAST_QUEUED {
+            self.last_queued.insert(family, time()?);
         } else {
             let (kind, part) = match name.rsplit_once('_')? {
                 ("kubeproxy_sync_proxy_rules_duration_seconds", part) => (LatencyKind::Sync, part),
@@ -132,6 +138,13 @@ mod tests {
         ] {
             assert_eq!(read(&format!("{LAST_SYNC}{sample}\n")).sync(), expected, "{sample}");
         }
+    }
+
+    #[test]
+    fn a_queued_change_is_no_sync() {
+        let metrics = read(&format!("{LAST_QUEUED}{{ip_family=\"IPv4\"}} 5\n{LAST_QUEUED} 0\n"));
+        assert_eq!(metrics.last_queued, [(Some(Family::V4), Timestamp::from_second(5).unwrap())].into());
+        assert_eq!(metrics.sync().latest(), None);
     }
 
     #[test]

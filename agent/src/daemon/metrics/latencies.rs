@@ -16,7 +16,7 @@ struct Series {
 }
 
 impl Latencies {
-    pub fn absorb(&mut self, Latency { instance, mode, histograms }: Latency) {
+    pub fn absorb(&mut self, Latency { instance, mode, histograms, .. }: Latency) {
         for ((kind, family), reading) in histograms {
             let buckets = reading.buckets.iter().map(|(bound, _)| (*bound, 0)).collect();
             let total = Histogram { buckets, ..Histogram::default() };
@@ -72,7 +72,7 @@ mod tests {
             (4, histogram(2.0, 1, 1), histogram(1.0, 8, 12)),
         ] {
             let histograms = [((LatencyKind::Sync, None), reading)].into();
-            latencies.absorb(Latency { instance, mode: Mode::Ipvs, histograms });
+            latencies.absorb(Latency { instance, mode: Mode::Ipvs, histograms, last_queued: [].into() });
             assert_eq!(latencies.of(LatencyKind::Sync).collect::<Vec<_>>(), [(Mode::Ipvs, None, &total)]);
         }
     }

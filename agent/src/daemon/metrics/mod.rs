@@ -48,6 +48,7 @@ impl Collector for Scrape {
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
         self.conntrack(&mut out)?;
         self.kube_proxy(&mut out)?;
+        self.programmed(&mut out)?;
         self.residue(&mut out)?;
         self.checks(&mut out)?;
         self.latencies(&mut out)?;
@@ -92,7 +93,22 @@ impl Scrape {
         let syncs = Family::ALL.into_iter().filter_map(|ip| {
             Some((vec![("ip_family", ip.to_string())], ConstGauge::new(proxy.sync.last(ip)?.as_second())))
         });
-        family(out, "last_sync_timestamp_seconds", "When kube-proxy last completed a sync.", syncs)
+        family(out, "last_sync_timestamp_seconds", "When kube-proxy last completed a sync.", syncs)?;
+        let queued = Family::ALL.into_iter().filter_map(|ip| {
+            let time = self.view.last_queued.get(&Some(ip)).or(self.view.last_queued.get(&None))?;
+            Some((vec![("ip_family", ip.to_string())], ConstGauge::new(time.as_second())))
+        });
+        family(out, "last_queued_timestamp_seconds", "When kube-proxy last had a change to sync.", queued)
+    }
+
+    fn programmed(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let Some(planes) = &self.view.programmed else { return Ok(()) };
+        let cells = Mode::ALL.into_iter().flat_map(|mode| Family::ALL.map(|ip| (mode, ip)));
+        let series = cells.map(|(mode, ip)| {
+            let present = planes.iter().any(|plane| (plane.mode, plane.family) == (mode, ip));
+            (vec![("mode", mode.to_string()), ("ip_family", ip.to_string())], gauge(present))
+        });
+        family(out, "programmed_mode", "1 for each mode whose rules packets are led into.", series)
     }
 
     fn residue(&self, out: &mut DescriptorEncoder) -> fmt::Result {
