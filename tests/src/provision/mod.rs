@@ -5,6 +5,7 @@ mod debian;
 mod download;
 mod kernel;
 mod kubernetes;
+mod prometheus;
 
 use std::{
     env,
@@ -16,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 pub(crate) use cache::Cache;
 pub(crate) use kernel::GuestKernel;
 pub use kubernetes::{OLDER_RELEASES, RELEASE};
+pub use prometheus::prometheus;
 
 /// Where Debian keeps its programs. `sudo` and `su` do not always put all of it on PATH.
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
