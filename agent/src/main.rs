@@ -9,6 +9,7 @@ mod exit;
 mod host;
 mod probing;
 mod requests;
+mod soaking;
 mod switching;
 mod terminal;
 

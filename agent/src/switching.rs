@@ -3,7 +3,7 @@
 use std::{cell::LazyCell, sync::atomic::AtomicBool, time::Duration};
 
 use proxyshift_conformance::Depth;
-use proxyshift_handover::{Event, Exec, Handover, Switch, Wait};
+use proxyshift_handover::{Event, Exec, Handover, Soak, Switch, Wait};
 
 use crate::{
     host::Host,
@@ -31,6 +31,7 @@ impl Switching {
     pub fn with_handover<T>(
         &self,
         host: &Host,
+        soak: Option<Soak>,
         abort: &AtomicBool,
         on_event: &dyn Fn(Event<'_>),
         work: impl FnOnce(Handover<'_>) -> T,
@@ -47,6 +48,8 @@ impl Switching {
             observe: &|| host.finder.observe(),
             declared: &|| host.declared(),
             probe: &|| probes.run(host, &self.targets, Depth::Quick, false),
+            latency: &|| host.finder.observe_with_latency().1,
+            soak,
             switch: &mut *switch,
             on_event,
             abort,

@@ -7,8 +7,8 @@ use std::{
 };
 
 use anyhow::bail;
-use proxyshift_handover::{Event, Handover, Order, Report, Step, pending, request_abort};
-use proxyshift_model::{Mode, Phase, ProbeResult, counted};
+use proxyshift_handover::{Event, Handover, Order, Report, Soak, Step, abandon_soak, pending, request_abort};
+use proxyshift_model::{Mode, Phase, ProbeResult, SignalVerdict, counted};
 use serde_json::json;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
@@ -19,6 +19,7 @@ use super::check::{self, Waivers};
 use crate::{
     exit::Exit,
     host::Host,
+    soaking::Soaking,
     switching::Switching,
     terminal::{BAD, Format, GOOD, PLAIN, Page, WARN},
 };
@@ -39,6 +40,9 @@ pub struct Args {
 
     #[command(flatten)]
     common: Common,
+
+    #[command(flatten)]
+    soaking: Soaking,
 }
 
 #[derive(clap::Args, Debug)]
@@ -55,21 +59,29 @@ pub struct Common {
 }
 
 pub fn migrate(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
-    travel(host, &args.common, Some(args.to), format)
+    travel(host, &args.common, Some(args.to), Some(args.soaking.settings()), format)
 }
 
 pub fn rollback(host: &Host, args: &Common, format: Format) -> anyhow::Result<Exit> {
-    travel(host, args, None, format)
+    travel(host, args, None, None, format)
 }
 
-fn travel(host: &Host, args: &Common, to: Option<Mode>, format: Format) -> anyhow::Result<Exit> {
+fn travel(
+    host: &Host,
+    args: &Common,
+    to: Option<Mode>,
+    soak: Option<Soak>,
+    format: Format,
+) -> anyhow::Result<Exit> {
     let (lock, order) = (host.state.lock()?, Order { waived: args.waivers.ids(), dry_run: args.dry_run });
-    let report = watched(host, &args.switching, format, |handover| match to {
+    let report = watched(host, &args.switching, soak, format, |handover| match to {
         Some(to) => handover.migrate(&lock, to, &order),
         None => handover.rollback(&lock, &order),
     })??;
-    let planned: Vec<Step> =
-        Step::between(report.from, report.to).filter(|_| args.dry_run && report.from != report.to).collect();
+    let planned: Vec<Step> = Step::between(report.from, report.to)
+        .chain(soak.filter(|soak| !soak.period.is_zero()).map(|_| Step::Soak))
+        .filter(|_| args.dry_run && report.from != report.to)
+        .collect();
     format.print(
         || {
             let mut object = json!(report);
@@ -97,7 +109,8 @@ pub fn abort(host: &Host, switching: &Switching, format: Format) -> anyhow::Resu
             lock => break lock?,
         }
     };
-    let report = watched(host, switching, format, |handover| handover.abort(&lock))??;
+    let report = watched(host, switching, None, format, |handover| handover.abort(&lock))??;
+    let abandoned = if report.is_none() { abandon_soak(&host.state, &lock)? } else { None };
     let message = match (&report, running, host.finder.observe().running_mode()) {
         (Some(report), ..) if report.phase != Phase::RolledBack => bail!("{}", report.message),
         (Some(report), ..) => report.message.clone(),
@@ -105,7 +118,7 @@ pub fn abort(host: &Host, switching: &Switching, format: Format) -> anyhow::Resu
             bail!("the handover to {} mode had already finished: use rollback", was.to)
         }
         (None, Some(was), _) => format!("The handover has turned back: kube-proxy is in {} mode.", was.from),
-        (None, None, _) => "No handover is running.".to_owned(),
+        (None, None, _) => abandoned.unwrap_or_else(|| "No handover is running.".to_owned()),
     };
     format.print(|| json!({ "message": message, "handover": report }), |page| page.line(GOOD, &message));
     Ok(Exit::Done)
@@ -116,6 +129,7 @@ pub fn abort(host: &Host, switching: &Switching, format: Format) -> anyhow::Resu
 fn watched<T>(
     host: &Host,
     switching: &Switching,
+    soak: Option<Soak>,
     format: Format,
     work: impl FnOnce(Handover<'_>) -> T,
 ) -> anyhow::Result<T> {
@@ -124,7 +138,7 @@ fn watched<T>(
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         flag::register(signal, interrupted.clone())?;
     }
-    Ok(switching.with_handover(host, &interrupted, &|event| show(&event, format), work))
+    Ok(switching.with_handover(host, soak, &interrupted, &|event| show(&event, format), work))
 }
 
 fn show(event: &Event<'_>, format: Format) {
@@ -168,6 +182,22 @@ fn describe(page: &mut Page, report: &Report, planned: &[Step]) {
             ]
         });
         page.table(["", "BEFORE", "AFTER"], rows.into_iter().chain(probes).map(|row| (PLAIN, row)));
+        page.gap();
+    }
+    if !report.signals.is_empty() {
+        let rows = report.signals.iter().map(|signal| {
+            let style = if signal.verdict == SignalVerdict::Regressed { BAD } else { PLAIN };
+            (
+                style,
+                [
+                    signal.name.to_owned(),
+                    signal.before.clone(),
+                    signal.after.clone(),
+                    signal.verdict.to_string(),
+                ],
+            )
+        });
+        page.table(["SIGNAL", "BEFORE", "AFTER", "VERDICT"], rows);
         page.gap();
     }
     let parity = report.parity.iter().flat_map(|parity| parity.failures.iter().chain(&parity.warnings));

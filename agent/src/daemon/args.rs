@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::switching::Switching;
+use crate::{soaking::Soaking, switching::Switching};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -34,6 +34,9 @@ pub struct Args {
 
     #[command(flatten)]
     pub(super) switching: Switching,
+
+    #[command(flatten)]
+    pub(super) soaking: Soaking,
 
     /// How to write logs to standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text, ignore_case = true)]

@@ -69,7 +69,8 @@ async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
     // `alive` is dropped however the thread ends.
     let (alive, mut worker_ended) = oneshot::channel::<()>();
     let takes_requests = link.is_some();
-    let runner = runner::Runner::new(host.clone(), args.switching.clone(), inbox.clone());
+    let runner =
+        runner::Runner::new(host.clone(), args.switching.clone(), args.soaking.settings(), inbox.clone());
     std::thread::Builder::new().name("worker".into()).spawn(move || {
         let _alive = alive;
         worker::run(&host, takes_requests, runner, &messages, &publisher);

@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use proxyshift_handover::{Event, Handover, Step, Timing, pending};
+use proxyshift_handover::{Event, Handover, Soak, Step, Timing, pending, soak_due};
 use proxyshift_model::{Phase, printable};
 use proxyshift_state::Lock;
 use tracing::{info, warn};
@@ -36,24 +36,27 @@ pub enum Progress {
 pub struct Runner {
     host: Host,
     switching: Switching,
+    soak: Soak,
     inbox: Sender<Message>,
     /// The running handover's abort flag.
     running: Option<Arc<AtomicBool>>,
 }
 
 impl Runner {
-    pub fn new(host: Host, switching: Switching, inbox: Sender<Message>) -> Runner {
-        Runner { host, switching, inbox, running: None }
+    pub fn new(host: Host, switching: Switching, soak: Soak, inbox: Sender<Message>) -> Runner {
+        Runner { host, switching, soak, inbox, running: None }
     }
 
     /// Its progress and its end arrive as messages, the end once the lock is free again.
     pub fn start(&mut self, lock: Lock, work: impl FnOnce(Handover<'_>, &Lock) -> Ending + Send + 'static) {
         let (host, switching, inbox) = (self.host.clone(), self.switching.clone(), self.inbox.clone());
+        let soak = Some(self.soak);
         let abort = self.running.insert(Arc::default()).clone();
         let failed = |message| Ending::from(ended(Phase::Failed, message));
         let spawned = thread::Builder::new().name("handover".into()).spawn(move || {
             let on_event = |event: Event<'_>| drop(inbox.send(Message::Progress(progress(&host, &event))));
-            let run = || switching.with_handover(&host, &abort, &on_event, |handover| work(handover, &lock));
+            let run =
+                || switching.with_handover(&host, soak, &abort, &on_event, |handover| work(handover, &lock));
             let ending = catch_unwind(AssertUnwindSafe(run))
                 .unwrap_or_else(|_| failed("The handover crashed: see the agent's log".into()));
             drop(lock);
@@ -79,6 +82,7 @@ impl Runner {
 
 fn progress(host: &Host, event: &Event<'_>) -> Progress {
     match *event {
+        Event::Began(Step::Soak) => Progress::Began(Step::Soak, soak_due(&host.state).map(Course::of_soak)),
         Event::Began(step) => {
             Progress::Began(step, pending(&host.state).ok().flatten().as_ref().map(Course::of))
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use proxyshift_handover::{Error, Handover, Order, Pending, Report, pending};
+use proxyshift_handover::{Error, Handover, Order, Pending, Report, abandon_soak, pending, soak_due};
 use proxyshift_model::{Action, Mode, Phase, ProbeResult, Request, clipped};
 use proxyshift_state::Lock;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,11 @@ pub struct Course {
 }
 
 impl Course {
+    /// For a request that only takes up a soak, and so has no standby.
+    pub fn of_soak(to: Mode) -> Course {
+        Course { to, standby_since: Timestamp::UNIX_EPOCH }
+    }
+
     pub fn of(handover: &Pending) -> Course {
         let to = if handover.failure.is_some() { handover.from } else { handover.to };
         Course { to, standby_since: handover.started }
@@ -84,8 +89,17 @@ pub fn run(handover: Handover<'_>, lock: &Lock, task: Task) -> Ending {
         return abort(handover, lock, &task);
     }
     if let (Some(course), Ok(now)) = (task.course, pending(handover.state)) {
-        match now.as_ref().map(Course::of).filter(|now| now.standby_since == course.standby_since) {
-            None => return ended_meanwhile(&handover, course.to).into(),
+        // The way back from a failed soak has a standby of its own.
+        let is_same = |now: &&Pending| {
+            now.started == course.standby_since || (now.to == course.to && now.failure.is_some())
+        };
+        match now.as_ref().filter(is_same).map(Course::of) {
+            None => {
+                let outcome = ended_meanwhile(&handover, course.to);
+                if outcome.phase != Phase::Succeeded || soak_due(handover.state) != Some(course.to) {
+                    return outcome.into();
+                }
+            }
             // It had turned back, and asking again would send it forward.
             Some(now) if now.to != course.to => {
                 let gone = || Err(Error::Failed("the handover's journal has gone".into()));
@@ -111,7 +125,7 @@ pub fn settle(handover: Handover<'_>, lock: &Lock) -> Ending {
 }
 
 fn abort(handover: Handover<'_>, lock: &Lock, task: &Task) -> Ending {
-    let observe = handover.observe;
+    let (observe, state) = (handover.observe, handover.state);
     if let Some(result) = handover.abort(lock).transpose() {
         let mut ending = Ending::of(result, task.room);
         if ending.outcome.phase == Phase::RolledBack {
@@ -119,6 +133,10 @@ fn abort(handover: Handover<'_>, lock: &Lock, task: &Task) -> Ending {
         }
         return ending;
     }
+    let abandoned = match abandon_soak(state, lock) {
+        Ok(abandoned) => abandoned,
+        Err(error) => return Ending::of(Err(error), task.room),
+    };
     match &task.interrupted {
         Some(was) if observe().running_mode() == Some(was.to) => ended(
             Phase::Failed,
@@ -128,7 +146,7 @@ fn abort(handover: Handover<'_>, lock: &Lock, task: &Task) -> Ending {
             Phase::Succeeded,
             format!("The handover has turned back: kube-proxy is in {} mode.", was.from),
         ),
-        None => ended(Phase::Succeeded, "No handover is running.".into()),
+        None => ended(Phase::Succeeded, abandoned.unwrap_or_else(|| "No handover is running.".into())),
     }
     .into()
 }

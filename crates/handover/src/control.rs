@@ -3,13 +3,14 @@
 use std::{
     collections::BTreeSet,
     path::Path,
-    sync::atomic::AtomicBool,
+    sync::atomic::{AtomicBool, Ordering},
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 use proxyshift_dataplane::Assessment;
-use proxyshift_kernel::sysctl;
+use proxyshift_kernel::{ipvs::VirtualServer, sysctl};
+use proxyshift_kube_proxy::Latency;
 use proxyshift_model::{
     Declared, KubeProxy, Mode, Observation, Phase, ProbeResult, ProbeStatus, Severity, Verdict,
 };
@@ -18,8 +19,11 @@ use proxyshift_state::{Document, Lock, StateDir};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Event, Pending, Report, Served, Step, Switch, Timing, carry, cautions, drain, health,
+    Error, Event, Pending, Report, Served, Soak, Step, Switch, Timing,
+    baseline::Baseline,
+    carry, cautions, drain, health,
     journal::{History, Journal},
+    measure,
     run::Run,
     served::last_served,
     standby,
@@ -37,6 +41,9 @@ pub struct Handover<'a> {
     pub declared: &'a dyn Fn() -> Result<Declared, String>,
     /// Runs the quick traffic probes.
     pub probe: &'a dyn Fn() -> Vec<ProbeResult>,
+    pub latency: &'a dyn Fn() -> Option<Latency>,
+    /// What a move is judged by. With none, it is not.
+    pub soak: Option<Soak>,
     pub switch: &'a mut dyn Switch,
     pub on_event: &'a dyn Fn(Event<'_>),
     /// Set to turn back, as Ctrl-C does.
@@ -75,7 +82,16 @@ impl Handover<'_> {
                 self.resume_back(lock, journal, "a move back was asked for").map(as_asked)
             }
             Some(journal) => Err(unfinished(&journal)),
-            None => self.begin(lock, to, order, false),
+            None => match Baseline::if_due(self.state).filter(|baseline| baseline.to == to && !order.dry_run)
+            {
+                Some(baseline) if (self.observe)().running_mode() == Some(to) => {
+                    let report =
+                        Report { probes_before: baseline.reading.probes, ..Report::new(baseline.from, to) };
+                    let message = format!("kube-proxy had moved from {} to {to} mode.", baseline.from);
+                    Ok(self.judge(lock, report.ended(Phase::Succeeded, message)))
+                }
+                _ => self.begin(lock, to, order, false),
+            },
         }
     }
 
@@ -112,6 +128,8 @@ impl Handover<'_> {
             // Should kube-proxy be replaced just now, nobody has asked for the node to stay armed.
             self.timeout = self.timeout.min(Duration::from_secs(5));
         }
+        // The soak is left to whoever asked for it.
+        self.soak = None;
         let must_leave = journal.failure.is_some() && self.switch.acts();
         match synced {
             Some(mode) if mode == journal.to && !must_leave => {
@@ -123,6 +141,32 @@ impl Handover<'_> {
             _ if self.switch.acts() => self.resume_back(lock, journal, "it was interrupted").map(Some),
             _ => Err(unfinished(&journal)),
         }
+    }
+
+    pub(crate) fn is_abort_asked(&self) -> bool {
+        self.abort.load(Ordering::Relaxed) || self.state.path(ABORT_FILE).exists()
+    }
+
+    /// Leads a move that had arrived back, behind a new standby. No finding or probe stops that.
+    pub(crate) fn turn_back(self, lock: &Lock, report: Report, reason: String) -> Result<Report, Error> {
+        let observation = (self.observe)();
+        let proxy = observation
+            .proxy()
+            .filter(|proxy| proxy.mode == report.to)
+            .ok_or_else(|| Error::Refused("there are no live rules to copy".into()))?;
+        let mut assessment = Assessment::read(self.host_root, &observation, &[]);
+        let served = prepare(&mut assessment, proxy)?;
+        (self.on_event)(Event::TurnedBack(&reason));
+        let journal = Journal {
+            from: report.from,
+            failure: Some(reason),
+            switched: true,
+            ..journal(proxy, report.to, bystanders(&assessment))?
+        };
+        drop(assessment);
+        served.save(self.state)?;
+        journal.write(self.state)?;
+        Ok(Run::new(self, lock, journal, served, report).finish(false))
     }
 
     fn unfinished(&self, dry_run: bool) -> Result<Option<Journal>, Error> {
@@ -203,8 +247,7 @@ impl Handover<'_> {
 
         let mut assessment = facts.into_assessment();
         let served = prepare(&mut assessment, &proxy)?;
-        let bystanders: Vec<_> =
-            assessment.virtual_servers().filter(|(_, own)| !own).map(|(server, _)| server.clone()).collect();
+        let bystanders = bystanders(&assessment);
         report.frontends_before = served.frontends();
         report.cautions = cautions::foresee(&proxy, to, &served, &bystanders);
         report.probes_before = (self.probe)();
@@ -228,31 +271,43 @@ impl Handover<'_> {
             return Ok(report.ended(Phase::Succeeded, "Nothing was changed."));
         }
 
-        let journal = Journal {
-            boot_id: sysctl::boot_id()?,
-            from: proxy.mode,
-            to,
-            step: Step::Prepare,
-            started: Timestamp::now(),
-            failure: None,
-            switched: false,
-            probes,
-            switch_process: None,
-            old_process: process_of(&proxy),
-            bystanders,
-            exclude_cidrs: proxy
-                .config
-                .as_ref()
-                .map(|config| config.exclude_cidrs.clone())
-                .unwrap_or_default(),
-            ignore_masquerade,
-            is_rollback,
-        };
+        match self.soak.filter(|_| !is_rollback) {
+            Some(soak) => {
+                let reading = measure::so_far((self.latency)(), report.probes_before.clone());
+                Baseline { from: proxy.mode, to, reading, soak_due: !soak.period.is_zero() }
+                    .write(self.state)?;
+            }
+            None => Baseline::remove(self.state)?,
+        }
+        let journal = Journal { probes, ignore_masquerade, is_rollback, ..journal(&proxy, to, bystanders)? };
         drop(assessment);
         served.save(self.state)?;
         journal.write(self.state)?;
         Ok(Run::new(self, lock, journal, served, report).following(proxy.sync.latest()).finish(false))
     }
+}
+
+fn journal(proxy: &KubeProxy, to: Mode, bystanders: Vec<VirtualServer>) -> Result<Journal, Error> {
+    Ok(Journal {
+        boot_id: sysctl::boot_id()?,
+        from: proxy.mode,
+        to,
+        step: Step::Prepare,
+        started: Timestamp::now(),
+        failure: None,
+        switched: false,
+        probes: Vec::new(),
+        switch_process: None,
+        old_process: process_of(proxy),
+        bystanders,
+        exclude_cidrs: proxy.config.as_ref().map(|config| config.exclude_cidrs.clone()).unwrap_or_default(),
+        ignore_masquerade: false,
+        is_rollback: false,
+    })
+}
+
+fn bystanders(assessment: &Assessment) -> Vec<VirtualServer> {
+    assessment.virtual_servers().filter(|(_, own)| !own).map(|(server, _)| server.clone()).collect()
 }
 
 /// No waiver reaches this: without whole rules to copy there can be no standby.

@@ -1,6 +1,7 @@
 //! Changes kube-proxy's mode while a standby copy of its rules serves the traffic.
 
 mod affinity;
+mod baseline;
 mod bystanders;
 mod carry;
 mod cautions;
@@ -10,19 +11,23 @@ mod error;
 mod felix;
 mod health;
 mod journal;
+mod measure;
 mod report;
 mod run;
 mod served;
+mod soak;
 mod standby;
 mod step;
 mod switch;
 mod watch;
 
+pub use baseline::{abandon_soak, soak_due};
 pub use control::{Handover, Order, request_abort};
 pub use drain::drain;
 pub use error::Error;
 pub use journal::{Pending, pending};
 pub use report::{Event, Report, Timing};
 pub use served::{Served, last_served};
+pub use soak::Soak;
 pub use step::Step;
 pub use switch::{Exec, Switch, Wait};

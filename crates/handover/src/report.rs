@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use proxyshift_dataplane::Parity;
-use proxyshift_model::{Mode, Phase, Preflight, ProbeResult};
+use proxyshift_model::{Mode, Phase, Preflight, ProbeResult, Signal};
 use serde::{Serialize, Serializer};
 
 use crate::Step;
@@ -42,6 +42,8 @@ pub struct Report {
     pub probes_before: Vec<ProbeResult>,
     /// With the standby gone. Empty where none passed before.
     pub probes_after: Vec<ProbeResult>,
+    /// Before and after. Empty for a rollback, and for a move that did not arrive.
+    pub signals: Vec<Signal>,
     pub frontends_before: usize,
     pub frontends_after: Option<usize>,
     pub flows_carried: usize,
@@ -72,6 +74,7 @@ impl Report {
             parity: None,
             probes_before: Vec::new(),
             probes_after: Vec::new(),
+            signals: Vec::new(),
             frontends_before: 0,
             frontends_after: None,
             flows_carried: 0,

@@ -16,9 +16,12 @@ pub enum Step {
     Compare,
     Tidy,
     Yield,
+    /// Follows the handover, so no journal is ever at it.
+    Soak,
 }
 
 impl Step {
+    /// Those of the handover itself.
     pub const ALL: [Step; 9] = [
         Step::Prepare,
         Step::Serve,
@@ -42,6 +45,7 @@ impl Step {
             Step::Compare => "compare",
             Step::Tidy => "tidy",
             Step::Yield => "yield",
+            Step::Soak => "soak",
         }
     }
 
@@ -65,6 +69,7 @@ impl Step {
             Step::Sync => format!("wait until {to} mode has synced"),
             Step::Compare => "compare the new routes with the old, and carry affinity over".to_owned(),
             Step::Tidy => "back up and remove all residue".to_owned(),
+            Step::Soak => format!("compare the signals of {to} mode with those of {from} mode"),
             Step::Yield => "remove the standby, and run the traffic probes".to_owned(),
         }
     }

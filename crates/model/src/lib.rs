@@ -12,6 +12,7 @@ mod release;
 mod request;
 mod residue;
 mod service_map;
+mod signals;
 mod status;
 mod text;
 
@@ -20,7 +21,7 @@ pub use config::{
 };
 pub use declared::{Declared, DeclaredEndpoint, DeclaredRoute};
 pub use finding::{Finding, Preflight, Severity, Verdict};
-pub use fixtures::{BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, Fixtures, ServiceAddresses};
+pub use fixtures::{BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, ServiceAddresses};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use probe::{ProbeResult, ProbeStatus};
@@ -31,5 +32,6 @@ pub use residue::{ObjectKind, ResidueCount};
 pub use service_map::{
     Client, Frontend, FrontendAddress, Handling, NodePortAddresses, PodTraffic, Route, ServiceMap,
 };
+pub use signals::{ConntrackUse, Criteria, P99, Reading, Signal, SignalVerdict};
 pub use status::{Phase, Status, clipped, keys};
 pub use text::{counted, printable};

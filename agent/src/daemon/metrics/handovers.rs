@@ -8,7 +8,7 @@ use prometheus_client::{
     metrics::{counter::ConstCounter, gauge::ConstGauge},
 };
 use proxyshift_handover::{Pending, Report, Step};
-use proxyshift_model::{Mode, Phase};
+use proxyshift_model::{Family, Mode, Phase, ProbeStatus};
 
 use super::{family, gauge};
 
@@ -24,11 +24,21 @@ pub struct Handovers {
     pub durations: BTreeMap<Step, Duration>,
     outcomes: BTreeMap<Phase, u64>,
     first_syncs: BTreeMap<Mode, f64>,
+    /// Of the last handover, by stage. An operator's targets have no family, and are left out.
+    probes: BTreeMap<(&'static str, String, Family), ProbeStatus>,
 }
 
 impl Handovers {
     pub fn count(&mut self, report: &Report) {
         *self.outcomes.entry(report.phase).or_default() += 1;
+        self.probes.clear();
+        for (stage, probes) in [("before", &report.probes_before), ("after", &report.probes_after)] {
+            self.probes.extend(
+                probes
+                    .iter()
+                    .filter_map(|probe| Some(((stage, probe.id.clone(), probe.family?), probe.status))),
+            );
+        }
         self.first_syncs.extend(report.first_sync_seconds.map(|seconds| (report.to, seconds)));
     }
 
@@ -52,6 +62,18 @@ impl Handovers {
             (vec![("phase", phase.to_string())], ConstCounter::new(count))
         });
         family(out, "handovers", "Handovers that this agent has ended.", outcomes)?;
+        let probes = self.probes.iter().flat_map(|((stage, probe, ip_family), current)| {
+            [ProbeStatus::Pass, ProbeStatus::Fail, ProbeStatus::Skipped].map(|status| {
+                let labels = vec![
+                    ("probe", probe.clone()),
+                    ("ip_family", ip_family.to_string()),
+                    ("stage", stage.to_string()),
+                    ("status", status.to_string()),
+                ];
+                (labels, gauge(status == *current))
+            })
+        });
+        family(out, "probe_status", "1 for what a probe showed in the last handover.", probes)?;
         let syncs = (self.first_syncs.iter())
             .map(|(mode, seconds)| (vec![("mode", mode.to_string())], ConstGauge::new(*seconds)));
         family(out, "first_sync_seconds", "From the old kube-proxy's end to the new one's first sync.", syncs)

@@ -8,7 +8,6 @@ mod restart;
 
 use std::{
     collections::BTreeSet,
-    sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
@@ -18,7 +17,9 @@ use proxyshift_model::{Mode, Observation, Phase};
 use proxyshift_state::Lock;
 
 use crate::{
-    Error, Event, Handover, Report, Served, Step, Timing, bystanders,
+    Error, Event, Handover, Report, Served, Step, Timing,
+    baseline::Baseline,
+    bystanders,
     control::ABORT_FILE,
     felix,
     health::Responder,
@@ -104,7 +105,14 @@ impl<'a, 'l> Run<'a, 'l> {
                 ),
             ),
         };
-        self.report.ended(phase, message)
+        if phase == Phase::RolledBack
+            && let Some(baseline) = Baseline::if_due(self.node.state)
+        {
+            let _ = baseline.close(self.node.state);
+        }
+        let (node, report) = (self.node, self.report.ended(phase, message));
+        drop(self.responder);
+        if self.journal.is_rollback { report } else { node.judge(self.lock, report) }
     }
 
     /// Takes the steps towards the journal's goal.
@@ -150,7 +158,7 @@ impl<'a, 'l> Run<'a, 'l> {
         (self.node.on_event)(Event::Began(step));
         let start = Instant::now();
         let result = match step {
-            Step::Prepare => Ok(String::new()),
+            Step::Prepare | Step::Soak => Ok(String::new()),
             Step::Serve => self.serve(),
             Step::Carry => self.carry(),
             Step::Switch => self.switch(goal),
@@ -190,8 +198,11 @@ impl<'a, 'l> Run<'a, 'l> {
     }
 
     fn check_abort(&self) -> Result<(), Error> {
-        let asked = self.node.abort.load(Ordering::Relaxed) || self.node.state.path(ABORT_FILE).exists();
-        if asked && self.journal.failure.is_none() { Err(Error::Aborted) } else { Ok(()) }
+        if self.node.is_abort_asked() && self.journal.failure.is_none() {
+            Err(Error::Aborted)
+        } else {
+            Ok(())
+        }
     }
 
     fn assess(&self, observation: &Observation) -> Assessment {
