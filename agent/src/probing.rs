@@ -105,9 +105,13 @@ fn describe_node(host: &Host, fixtures: &Fixtures) -> (Mode, Vec<IpAddr>, Vec<Ip
     let observation = host.finder.observe();
     let assessment = Assessment::read(&host.finder.host_root, &observation, &[]);
     let mut all = Vec::from_iter(assessment.node_addresses());
-    all.sort_by_key(|address| (!fixtures.node_ips.contains(address), address.is_loopback()));
+    all.sort_by_key(|address| !fixtures.node_ips.contains(address));
     let of_family = |family| {
-        let own = all.iter().copied().filter(move |address| Family::of(*address) == family);
+        // kube-proxy counts packets to loopback, and the check would take ours for a client's.
+        let own = all
+            .iter()
+            .copied()
+            .filter(move |address| Family::of(*address) == family && !address.is_loopback());
         let settings = assessment
             .live
             .as_ref()

@@ -24,7 +24,7 @@ mod wait;
 mod world;
 
 pub use bench::Bench;
-pub use cluster::{Api, Port, Response, Service};
+pub use cluster::{Api, Kubelet, Port, Response, Service};
 pub use demo::demo;
 pub use dump::Dump;
 pub use host::{Backend, Host};

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Family;
 
+pub const FIXTURES_NAMESPACE: &str = "proxyshift-verify";
 /// The echo servers' port, and that of every Service.
 pub const ECHO_PORT: u16 = 19250;
 /// The host-network pod's, which must not be taken on its node.

@@ -12,6 +12,7 @@ pub const NODE_TOOLS: Packages = &[
     ("conntrack", "conntrack"),
     ("containernetworking-plugins", "/usr/lib/cni/portmap"),
     ("curl", "curl"),
+    ("dnsmasq-base", "dnsmasq"),
     ("iproute2", "ip"),
     ("ipset", "ipset"),
     ("iptables", "xtables-legacy-multi"),

@@ -11,7 +11,8 @@ use super::{Cache, download::Official, run, tool, which};
 pub const RELEASE: &str = "1.34.3";
 /// Earlier releases of kube-proxy, installed when a test first asks for one.
 pub const OLDER_RELEASES: [&str; 3] = ["1.31.4", "1.32.3", "1.33.4"];
-pub const PROGRAMS: [&str; 4] = ["kube-proxy", "kube-apiserver", "kubectl", "etcd"];
+pub const PROGRAMS: [&str; 5] =
+    ["kube-proxy", "kube-apiserver", "kube-controller-manager", "kubectl", "etcd"];
 
 pub fn program(cache: &Cache, name: &str) -> Result<PathBuf> {
     if let Some(path) = which(name) {

@@ -3,10 +3,10 @@
 mod junit;
 mod rules;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use proxyshift_conformance::Depth;
-use proxyshift_model::{Phase, ProbeResult, ProbeStatus, clipped, counted};
+use proxyshift_model::{FIXTURES_NAMESPACE, Phase, ProbeResult, ProbeStatus, clipped, counted};
 use serde_json::json;
 
 use self::rules::{Verdict, Verification};
@@ -29,6 +29,7 @@ Examples:
 
 /// If this process dies, the cluster removes the fixtures after so long.
 const SHORT_LIFETIME: Duration = Duration::from_secs(300);
+const CATCHING_UP: Duration = Duration::from_secs(90);
 const FAILURES_SHOWN: usize = 8;
 
 #[derive(clap::Args, Debug)]
@@ -61,6 +62,9 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
     }
     if args.keep.is_some() || probes.usable().is_err() {
         probes.create(args.image.as_deref(), args.keep.unwrap_or(SHORT_LIFETIME));
+        if probes.usable().is_ok() {
+            await_fixtures(host);
+        }
     }
     let mut found = verify(host, &probes, &args.targets, true);
     if args.keep.is_none() || probes.usable().is_err() {
@@ -73,7 +77,9 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
         _ => format.print(|| json!(found), |page| describe(page, &found)),
     }
     Ok(match found.verdict {
-        Verdict::Fine if args.keep.is_some() && probes.usable().is_err() => Exit::CouldNotCheck,
+        Verdict::Fine if (args.keep.is_some() || args.image.is_some()) && probes.usable().is_err() => {
+            Exit::CouldNotCheck
+        }
         Verdict::Fine => Exit::Done,
         Verdict::Wrong => Exit::NotDone,
         Verdict::Unknown => Exit::CouldNotCheck,
@@ -102,7 +108,17 @@ pub fn outcome(host: &Host) -> Outcome {
     Outcome { phase, message: clipped(&found.message, 1024), summary }
 }
 
-/// The rules come first: that comparison waits until kube-proxy has caught up with new fixtures.
+/// On a large or slow node, kube-proxy needs a while for new Services. That is no fault.
+fn await_fixtures(host: &Host) {
+    let start = Instant::now();
+    let is_behind = || {
+        rules::verify(host)
+            .api
+            .is_some_and(|api| api.failures.iter().any(|line| line.contains(FIXTURES_NAMESPACE)))
+    };
+    while is_behind() && start.elapsed() < CATCHING_UP {}
+}
+
 fn verify(host: &Host, probes: &Probes, targets: &Targets, may_change: bool) -> Verification {
     let mut found = rules::verify(host);
     found.probes = probes.run(host, targets, Depth::Full, may_change);

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Plane, catalogue, routes};
 use proxyshift_kernel::{conntrack::Flow, ruleset::Test};
 use proxyshift_model::{
-    Family, Frontend, KubeProxy, Mode, NodePortAddresses, Protocol, ProxyConfig, Release,
+    ECHO_PORT, Family, Frontend, KubeProxy, Mode, NodePortAddresses, Protocol, ProxyConfig, Release,
 };
 
 #[derive(Debug, Default)]
@@ -89,7 +89,9 @@ impl NodePorts {
             return false;
         }
         if flow.is_diverted() {
-            return self.ports.contains(&Frontend::node_port(Family::of(address), flow.protocol, port));
+            // Our own probes try every address, and are nobody's use of it.
+            return flow.reply.source.port() != ECHO_PORT
+                && self.ports.contains(&Frontend::node_port(Family::of(address), flow.protocol, port));
         }
         flow.protocol == Protocol::Tcp && flow.has_reply() && self.health_checks.contains(&port)
     }
