@@ -19,7 +19,7 @@ use procfs::{
     net::TcpState,
     process::{FDTarget, Process},
 };
-use proxyshift_model::{Form, KubeProxy};
+use proxyshift_model::{Form, KubeProxy, OWN_LOOPBACK};
 use serde::{Deserialize, Serialize};
 
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -81,7 +81,7 @@ fn ask(listener: SocketAddr, livez: bool) -> io::Result<Answer> {
     let at =
         |address: IpAddr| TcpStream::connect_timeout(&SocketAddr::new(address, listener.port()), PATIENCE);
     let mut stream = match listener.ip().is_unspecified() {
-        true => at(Ipv4Addr::LOCALHOST.into()).or_else(|_| at(Ipv6Addr::LOCALHOST.into()))?,
+        true => at(OWN_LOOPBACK).or_else(|_| at(Ipv6Addr::LOCALHOST.into()))?,
         false => at(listener.ip())?,
     };
     stream.set_read_timeout(Some(PATIENCE))?;

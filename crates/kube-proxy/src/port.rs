@@ -16,7 +16,6 @@ use crate::{
 };
 
 const DEFAULT_PORT: u16 = 10249;
-const USUAL_NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;
 const TIMEOUT: Duration = Duration::from_secs(3);
 const KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const LARGEST_MODE: u64 = 64;
@@ -114,9 +113,7 @@ pub fn among_first_listeners(candidate: &Candidate) -> Option<Port> {
     let all = listener::all().ok()?;
     let own =
         candidate.sockets().filter_map(|inode| all.iter().find(|(_, listener)| listener.inode == inode));
-    // As it exits, only Services' health checks are left, and a request would look like a client's.
-    let own = own.take(2).filter(|(bound, _)| !USUAL_NODE_PORTS.contains(&bound.port()));
-    let mut ports = own.filter_map(|&(bound, listener)| {
+    let mut ports = own.take(2).filter_map(|&(bound, listener)| {
         Some(Port { address: *addresses_of(&bound.to_string())?.first()?, listener })
     });
     ports.find(|port| port.mode(&agent()).is_ok())

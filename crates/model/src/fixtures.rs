@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Family;
 
+/// proxyshift asks kube-proxy's health checks at this address, so that the check can tell it from a client.
+pub const OWN_LOOPBACK: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(127, 0, 19, 250));
 pub const FIXTURES_NAMESPACE: &str = "proxyshift-verify";
 /// The echo servers' port, and that of every Service.
 pub const ECHO_PORT: u16 = 19250;

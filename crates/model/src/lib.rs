@@ -21,7 +21,10 @@ pub use config::{
 };
 pub use declared::{Declared, DeclaredEndpoint, DeclaredRoute};
 pub use finding::{Finding, Preflight, Severity, Verdict};
-pub use fixtures::{BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, ServiceAddresses};
+pub use fixtures::{
+    BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, OWN_LOOPBACK,
+    ServiceAddresses,
+};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use probe::{ProbeResult, ProbeStatus};

@@ -188,6 +188,5 @@ fn a_move_that_breaks_only_pod_traffic_is_rolled_back_by_the_probes() {
     let report = agent.proxyshift(&migrate).success().json();
     let after = report["probes_after"].as_array().unwrap();
     assert_eq!(after.iter().filter(|probe| probe["status"] == "pass").count(), 28, "{report:#}");
-    println!("{}", report["steps"]);
     assert_settled(&lab, "nftables");
 }

@@ -9,7 +9,8 @@ use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Plane, catalogue, routes};
 use proxyshift_kernel::{conntrack::Flow, ruleset::Test};
 use proxyshift_model::{
-    ECHO_PORT, Family, Frontend, KubeProxy, Mode, NodePortAddresses, Protocol, ProxyConfig, Release,
+    ECHO_PORT, Family, Frontend, KubeProxy, Mode, NodePortAddresses, OWN_LOOPBACK, Protocol, ProxyConfig,
+    Release,
 };
 
 #[derive(Debug, Default)]
@@ -93,7 +94,10 @@ impl NodePorts {
             return flow.reply.source.port() != ECHO_PORT
                 && self.ports.contains(&Frontend::node_port(Family::of(address), flow.protocol, port));
         }
-        flow.protocol == Protocol::Tcp && flow.has_reply() && self.health_checks.contains(&port)
+        address != OWN_LOOPBACK
+            && flow.protocol == Protocol::Tcp
+            && flow.has_reply()
+            && self.health_checks.contains(&port)
     }
 }
 
