@@ -137,7 +137,7 @@ fn the_suite_passes_in_nftables_mode_and_each_probe_fails_for_its_own_fault() {
             }\n"
         .to_owned();
         for (_, chain, rule) in faults {
-            rules += &format!("add rule ip faults {} {rule}\n", chain.replace("first", "first"));
+            rules += &format!("add rule ip faults {chain} {rule}\n");
         }
         for (name, service) in services.as_object().unwrap() {
             rules =
