@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use proxyshift_cluster::FixtureSet;
 use proxyshift_conformance::{Depth, Endpoints, Suite, Target};
 use proxyshift_dataplane::{Assessment, routes};
-use proxyshift_model::{EchoPod, EchoService, Family, Fixtures, Mode, ProbeResult};
+use proxyshift_model::{EchoPod, EchoService, Family, Fixtures, Mode, Observation, ProbeResult, ProbeStatus};
 
 use crate::{api::Session, host::Host};
 
@@ -62,7 +62,7 @@ impl Probes {
 
     /// Removes what [`Probes::create`] made, if it got as far as making anything.
     pub fn discard(&self) -> anyhow::Result<()> {
-        if self.api.as_ref().is_some_and(|(_, set)| set.has_created()) { self.remove() } else { Ok(()) }
+        if self.has_created() { self.remove() } else { Ok(()) }
     }
 
     pub fn remove(&self) -> anyhow::Result<()> {
@@ -75,18 +75,41 @@ impl Probes {
     /// `may_change` lets probes change the fixtures' endpoints, which the agent has no right to.
     pub fn run(&self, host: &Host, targets: &Targets, depth: Depth, may_change: bool) -> Vec<ProbeResult> {
         let fixtures = self.usable();
-        let (mode, node_addresses, node_port_addresses) =
-            fixtures.map_or((Mode::Nftables, vec![], vec![]), |fixtures| describe_node(host, fixtures));
+        let node = fixtures.ok().map(|fixtures| NodeFacts::read(host, fixtures)).unwrap_or_default();
         let endpoints = may_change.then_some(self as &dyn Endpoints);
         Suite {
             fixtures,
             endpoints,
             targets: &targets.urls,
-            mode,
-            node_port_addresses: &node_port_addresses,
-            node_addresses: &node_addresses,
+            mode: node.mode.unwrap_or(Mode::Nftables),
+            spreads: node.spreads,
+            node_port_addresses: &node.node_port_addresses,
+            node_addresses: &node.addresses,
         }
         .run(depth)
+    }
+
+    /// The quick probes. Fixtures that someone has removed or replaced meanwhile are not the node's fault.
+    pub fn run_in_handover(&self, host: &Host, targets: &Targets) -> Vec<ProbeResult> {
+        let results = self.run(host, targets, Depth::Quick, false);
+        let (Some((session, set)), Ok(known)) = (&self.api, &self.fixtures) else { return results };
+        let has_failed = results.iter().any(|probe| probe.status == ProbeStatus::Fail);
+        match has_failed.then(|| session.block_on(set.find())) {
+            Some(Ok(now)) if now.as_ref() != Some(known) => {
+                let fixtures = now.ok_or("the fixtures have been removed".to_owned());
+                Probes { fixtures, api: None }.run(host, targets, Depth::Quick, false)
+            }
+            _ => results,
+        }
+    }
+
+    pub fn expire_within(&self, period: Duration) -> bool {
+        let left = |fixtures: &Fixtures| Timestamp::now().duration_until(fixtures.expires) - MARGIN;
+        self.usable().is_ok_and(|fixtures| left(fixtures).unsigned_abs() < period)
+    }
+
+    pub fn has_created(&self) -> bool {
+        self.api.as_ref().is_some_and(|(_, set)| set.has_created())
     }
 }
 
@@ -99,34 +122,52 @@ impl Endpoints for Probes {
     }
 }
 
-/// The running mode, the node's addresses, and those that NodePorts must answer on: the Node's
-/// own, unless the rules name others, and all that the rules name.
-fn describe_node(host: &Host, fixtures: &Fixtures) -> (Mode, Vec<IpAddr>, Vec<IpAddr>) {
-    let observation = host.finder.observe();
-    let assessment = Assessment::read(&host.finder.host_root, &observation, &[]);
-    let mut all = Vec::from_iter(assessment.node_addresses());
-    all.sort_by_key(|address| !fixtures.node_ips.contains(address));
-    let of_family = |family| {
-        // kube-proxy counts packets to loopback, and the check would take ours for a client's.
-        let own = all
-            .iter()
-            .copied()
-            .filter(move |address| Family::of(*address) == family && !address.is_loopback());
-        let settings = assessment
-            .live
-            .as_ref()
-            .and_then(|live| live.plane(family))
-            .map(|plane| routes::settings(&assessment, plane));
-        let named: Vec<IpAddr> = own
-            .clone()
-            .filter(|address| settings.as_ref().is_some_and(|map| map.node_port_addresses.include(*address)))
-            .collect();
-        if named.is_empty() {
-            own.filter(|address| fixtures.node_ips.contains(address)).collect()
-        } else {
-            named
-        }
-    };
-    let node_ports = Family::ALL.into_iter().flat_map(of_family).collect();
-    (observation.running_mode().unwrap_or(Mode::Nftables), all, node_ports)
+#[derive(Default)]
+struct NodeFacts {
+    mode: Option<Mode>,
+    spreads: bool,
+    addresses: Vec<IpAddr>,
+    /// All that the rules name, or else the Node's own.
+    node_port_addresses: Vec<IpAddr>,
+}
+
+impl NodeFacts {
+    fn read(host: &Host, fixtures: &Fixtures) -> NodeFacts {
+        let observation = host.finder.observe();
+        let assessment = Assessment::read(&host.finder.host_root, &observation, &[]);
+        let mut all = Vec::from_iter(assessment.node_addresses());
+        all.sort_by_key(|address| !fixtures.node_ips.contains(address));
+        let of_family = |family| {
+            // kube-proxy counts packets to loopback, and the check would take ours for a client's.
+            let own = all
+                .iter()
+                .copied()
+                .filter(move |address| Family::of(*address) == family && !address.is_loopback());
+            let settings = assessment
+                .live
+                .as_ref()
+                .and_then(|live| live.plane(family))
+                .map(|plane| routes::settings(&assessment, plane));
+            let named: Vec<IpAddr> = own
+                .clone()
+                .filter(|address| {
+                    settings.as_ref().is_some_and(|map| map.node_port_addresses.include(*address))
+                })
+                .collect();
+            if named.is_empty() {
+                own.filter(|address| fixtures.node_ips.contains(address)).collect()
+            } else {
+                named
+            }
+        };
+        let node_port_addresses = Family::ALL.into_iter().flat_map(of_family).collect();
+        let scheduler = match &observation {
+            Observation::Running(proxy) if proxy.mode == Mode::Ipvs => {
+                proxy.config.as_ref().and_then(|config| config.scheduler.as_deref())
+            }
+            _ => None,
+        };
+        let spreads = matches!(scheduler, None | Some("" | "rr" | "wrr"));
+        NodeFacts { mode: observation.running_mode(), spreads, addresses: all, node_port_addresses }
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::{cell::LazyCell, sync::atomic::AtomicBool, time::Duration};
 
-use proxyshift_conformance::Depth;
 use proxyshift_handover::{Event, Exec, Handover, Soak, Switch, Wait};
 
 use crate::{
@@ -41,13 +40,21 @@ impl Switching {
             None => Box::new(Wait),
         };
         // Looked up once, so that later probes need no API.
-        let probes = LazyCell::new(|| Probes::find(host));
+        let probes = LazyCell::new(|| {
+            let probes = Probes::find(host);
+            if probes.expire_within(self.timeout + soak.map_or(Duration::ZERO, |soak| soak.period)) {
+                on_event(Event::Notice(
+                    "Caution: the fixtures may expire before this ends, and their probes are then skipped.",
+                ));
+            }
+            probes
+        });
         work(Handover {
             host_root: &host.finder.host_root,
             state: &host.state,
             observe: &|| host.finder.observe(),
             declared: &|| host.declared(),
-            probe: &|| probes.run(host, &self.targets, Depth::Quick, false),
+            probe: &|| probes.run_in_handover(host, &self.targets),
             latency: &|| host.finder.observe_with_latency().1,
             soak,
             switch: &mut *switch,

@@ -26,6 +26,8 @@ pub struct Suite<'a> {
     pub targets: &'a [Target],
     /// The mode whose known differences are expected.
     pub mode: Mode,
+    /// Whether one client's connections reach every backend, as they do unless an IPVS scheduler hashes.
+    pub spreads: bool,
     /// Where kube-proxy's rules say that NodePorts answer.
     pub node_port_addresses: &'a [IpAddr],
     pub node_addresses: &'a [IpAddr],
@@ -44,7 +46,12 @@ impl Suite<'_> {
                     Ok(fixtures) => {
                         let one = |family| {
                             timed(probe.id, Some(family), || {
-                                (probe.run)(&Scene { suite: self, fixtures, family })
+                                let scene = Scene { suite: self, fixtures, family };
+                                if depth == Depth::Quick {
+                                    probe.run_in_handover(&scene)
+                                } else {
+                                    (probe.run)(&scene)
+                                }
                             })
                         };
                         match probe.depth {

@@ -254,9 +254,12 @@ impl Handover<'_> {
         // Only a probe that passes now can show later that something broke.
         let probes: Vec<_> =
             report.probes_before.iter().filter(|probe| probe.status == ProbeStatus::Pass).cloned().collect();
-        let probed = match report.probes_before.iter().all(|probe| probe.status == ProbeStatus::Skipped) {
-            true => "no probes".to_owned(),
-            false => format!("probes: {}", ProbeResult::tally(&report.probes_before)),
+        let probed = match &report.probes_before {
+            all if all.iter().all(|probe| probe.status == ProbeStatus::Skipped) => "no probes".to_owned(),
+            all if all.iter().all(|probe| probe.family.is_none()) => {
+                format!("no fixtures, probes: {}", ProbeResult::tally(all))
+            }
+            all => format!("probes: {}", ProbeResult::tally(all)),
         };
         let detail =
             format!("{verdict}, {}, {probed}", proxyshift_model::counted(served.frontends(), "frontend"));

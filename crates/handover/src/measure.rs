@@ -1,11 +1,14 @@
 //! Takes the readings that a move is judged by.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use procfs::{Current, Uptime};
 use proxyshift_kernel::conntrack::{self, Statistics};
 use proxyshift_kube_proxy::{Latency, LatencyKind};
-use proxyshift_model::{ConntrackUse, P99, ProbeResult, Reading};
+use proxyshift_model::{ConntrackUse, P99, ProbeResult, Reading, SHORTEST_RATE};
 
 type Buckets = Vec<(f64, u64)>;
 
@@ -16,26 +19,39 @@ pub(crate) fn so_far(latency: Option<Latency>, probes: Vec<ProbeResult>) -> Read
         totals.add(*kind, &histogram.buckets, &[]);
     }
     let uptime = Uptime::current().map_or(Duration::ZERO, |uptime| uptime.uptime_duration());
-    totals.reading(conntrack_since(Statistics::default(), uptime), probes)
+    let table =
+        conntrack::statistics().get().map(|now| conntrack_between(Statistics::default(), *now, uptime));
+    totals.reading(table, probes)
 }
 
 /// Counts only what happens after it opens.
 pub(crate) struct Window {
     pub opened: Instant,
-    conntrack: Statistics,
+    /// Earlier readings, each with its time since `opened`.
+    conntrack: VecDeque<(Duration, Statistics)>,
     last: Option<Latency>,
     totals: Totals,
 }
 
 impl Window {
     pub fn open() -> Window {
-        let conntrack = conntrack::statistics().get().copied().unwrap_or_default();
-        Window { opened: Instant::now(), conntrack, last: None, totals: Totals::default() }
+        Window { opened: Instant::now(), conntrack: VecDeque::new(), last: None, totals: Totals::default() }
     }
 
     pub fn read(&mut self, latency: Option<Latency>, probes: Vec<ProbeResult>) -> Reading {
         latency.into_iter().for_each(|latency| self.absorb(latency));
-        self.totals.reading(conntrack_since(self.conntrack, self.opened.elapsed()), probes)
+        let table = conntrack::statistics().get().map(|now| self.lately(self.opened.elapsed(), *now));
+        self.totals.reading(table, probes)
+    }
+
+    /// Since the latest reading that is old enough for a rate, so that a burst passes and a late rise shows.
+    fn lately(&mut self, at: Duration, now: Statistics) -> ConntrackUse {
+        self.conntrack.push_back((at, now));
+        while self.conntrack.get(1).is_some_and(|(then, _)| at - *then >= SHORTEST_RATE) {
+            self.conntrack.pop_front();
+        }
+        let (then, earlier) = self.conntrack[0];
+        conntrack_between(earlier, now, at - then)
     }
 
     /// A kube-proxy counts from the first reading that shows its first sync behind it.
@@ -84,16 +100,15 @@ impl Totals {
     }
 }
 
-fn conntrack_since(then: Statistics, period: Duration) -> Option<ConntrackUse> {
-    let now = *conntrack::statistics().get()?;
+fn conntrack_between(then: Statistics, now: Statistics, period: Duration) -> ConntrackUse {
     // The kernel counts a failed insert as a drop too.
     let drops = |table: Statistics| table.early_drop + table.drop.saturating_sub(table.insert_failed);
-    Some(ConntrackUse {
+    ConntrackUse {
         entries: now.entries,
         drops: drops(now).saturating_sub(drops(then)),
         failed_inserts: now.insert_failed.saturating_sub(then.insert_failed),
         period,
-    })
+    }
 }
 
 #[cfg(test)]
@@ -104,9 +119,27 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_burst_leaves_the_rate_and_a_late_rise_enters_it() {
+        let mut window = Window::open();
+        for (at, total, expected) in [
+            (0, 7, (0, 0)),
+            (5, 107, (100, 5)),
+            (10, 107, (100, 10)),
+            (15, 107, (0, 10)),
+            (3000, 107, (0, 2985)),
+            (3010, 157, (50, 10)),
+        ] {
+            let table = window.lately(
+                Duration::from_secs(at),
+                Statistics { insert_failed: total, ..Statistics::default() },
+            );
+            assert_eq!((table.failed_inserts, table.period.as_secs()), expected, "at {at} s");
+        }
+    }
+
+    #[test]
     fn no_kube_proxys_first_sync_is_counted() {
-        let (opened, conntrack) = (Instant::now(), Statistics::default());
-        let mut window = Window { opened, conntrack, last: None, totals: Totals::default() };
+        let mut window = Window::open();
         // Each first sync is the one slow sample.
         for (instance, quick, count, expected) in
             [(1, 0, 1, 0), (1, 3, 4, 3), (2, 0, 0, 3), (2, 1, 2, 3), (2, 5, 6, 7), (3, 8, 9, 7)]

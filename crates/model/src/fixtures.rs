@@ -12,8 +12,6 @@ pub const OWN_LOOPBACK: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(127, 0, 19, 
 pub const FIXTURES_NAMESPACE: &str = "proxyshift-verify";
 /// The echo servers' port, and that of every Service.
 pub const ECHO_PORT: u16 = 19250;
-/// The host-network pod's, which must not be taken on its node.
-pub const OUTSIDE_PORT: u16 = 19251;
 /// `timeoutSeconds` of the Service whose affinity is seen to expire.
 pub const BRIEF_AFFINITY: u32 = 1;
 
@@ -90,10 +88,6 @@ impl EchoPod {
             EchoPod::Outside => "outside",
         }
     }
-
-    pub fn port(self) -> u16 {
-        if self == EchoPod::Outside { OUTSIDE_PORT } else { ECHO_PORT }
-    }
 }
 
 impl EchoService {
@@ -125,6 +119,14 @@ impl EchoService {
 }
 
 impl Fixtures {
+    /// Several nodes' host-network pods can share a node, so theirs comes from a NodePort, which is unique.
+    pub fn port_of(&self, pod: EchoPod) -> u16 {
+        match (pod, self.services.get(&EchoService::All).and_then(|all| all.node_port)) {
+            (EchoPod::Outside, Some(node_port)) => 20_000 + node_port % 10_000,
+            _ => ECHO_PORT,
+        }
+    }
+
     /// Those in which both pods and Services have addresses.
     pub fn families(&self) -> Vec<Family> {
         let has = |addresses: Option<&Vec<IpAddr>>, family| {

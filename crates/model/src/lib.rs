@@ -35,6 +35,6 @@ pub use residue::{ObjectKind, ResidueCount};
 pub use service_map::{
     Client, Frontend, FrontendAddress, Handling, NodePortAddresses, PodTraffic, Route, ServiceMap,
 };
-pub use signals::{ConntrackUse, Criteria, P99, Reading, Signal, SignalVerdict};
+pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, SignalVerdict};
 pub use status::{Phase, Status, clipped, keys};
 pub use text::{counted, printable};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{ProbeResult, ProbeStatus, counted};
 
 /// Over less, one burst would pass for a rate.
-const SHORTEST_RATE: Duration = Duration::from_secs(10);
+pub const SHORTEST_RATE: Duration = Duration::from_secs(10);
 const OWN_ROW: [&str; 3] = ["affinity", "hairpin", "masquerade"];
 
 /// A figure regresses by passing both its ratio and its slack.

@@ -189,4 +189,20 @@ fn a_move_that_breaks_only_pod_traffic_is_rolled_back_by_the_probes() {
     let after = report["probes_after"].as_array().unwrap();
     assert_eq!(after.iter().filter(|probe| probe["status"] == "pass").count(), 28, "{report:#}");
     assert_settled(&lab, "nftables");
+    let signals = report["signals"].as_array().unwrap();
+    assert!(
+        signals.iter().any(|signal| signal["name"] == "hairpin" && signal["verdict"] == "pass"),
+        "{report:#}"
+    );
+
+    // Fixtures that are lost in the middle of a move are no reason to undo it.
+    let restart = lab.restart_command(proxy());
+    for (to, loss) in [
+        ("iptables", "ip route add blackhole 10.244.1.2"),
+        ("nftables", "proxyshift verify --remove-fixtures"),
+    ] {
+        let moved = lab.proxyshift(&format!("migrate --to {to} --exec '{loss}; {restart}'"));
+        let moved = moved.success();
+        assert!(format!("{}{}", moved.stdout, moved.stderr).contains("passed before, and cannot be run"));
+    }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use proxyshift_lab::{Backend, Host, Lab, Pod, Process, Proxy, Service, eventually, provision};
+use proxyshift_lab::{Backend, Host, Kubelet, Lab, Pod, Process, Proxy, Service, eventually, provision};
 use serde_json::{Value, json};
 
 use crate::agent_support::*;
@@ -14,17 +14,12 @@ const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/prometheus")
 const DASHBOARD: &str = include_str!("../../../deploy/grafana/proxyshift.json");
 const RUNBOOK: &str = include_str!("../../../docs/alerts.md");
 
-/// The agent exports it only where probes ran.
-const PROBE_STATUS: &str = "proxyshift_probe_status";
 /// The rules and panels that must stay empty here, and why. All others must have a result.
-const EMPTY: [(&str, &str); 7] = [
+const EMPTY: [(&str, &str); 4] = [
     ("ProxyshiftNodeOnIPVS", "the node starts in iptables mode"),
     ("ProxyshiftConntrackNearFull", "the limit is the whole machine's"),
     ("ProxyshiftConntrackDropping", "the table never fills"),
     ("ProxyshiftStandbyTooOld", "that takes 30 minutes"),
-    ("Affinity probes", "no probe runs without its fixtures"),
-    ("Hairpin probes", "no probe runs without its fixtures"),
-    ("Masquerade probes", "no probe runs without its fixtures"),
 ];
 /// Empty, since no sync is made slow, unless the machine is so busy that they really are.
 const MAY_HOLD: &str = "ProxyshiftSyncLatencyRegressed";
@@ -172,11 +167,15 @@ fn every_rule_and_dashboard_query_works_across_a_migration() {
     let agent = start(&deploy(&lab), "");
 
     churn(&lab, &prometheus, "iptables");
+    let mut kubelet = Kubelet::new(&lab);
+    kubelet.proxyshift("verify --keep 1h").success();
     lab.api.annotate(REQUEST, "migrate");
     prometheus.sees(r#"ALERTS{alertname="ProxyshiftHandoverStuck",step="switch"}"#);
     lab.start_proxy(eager("nftables"));
     let done = lab.api.agent_outcome("migrate");
     assert_eq!(done["phase"], "Succeeded", "{done:#}");
+    // Fewer Services make quicker syncs.
+    lab.proxyshift("verify --remove-fixtures").success();
     churn(&lab, &prometheus, "nftables");
     prometheus.sees(&format!(r#"absent(ALERTS{{alertname!="{MAY_HOLD}"}})"#));
 
@@ -184,7 +183,7 @@ fn every_rule_and_dashboard_query_works_across_a_migration() {
     let exported = scrape(&lab).into_keys();
     let mut known: BTreeSet<_> =
         exported.map(|series| format!("proxyshift_{}", series.split('{').next().unwrap())).collect();
-    known.extend(rules.iter().map(|rule| text(&rule["name"]).to_owned()).chain([PROBE_STATUS.into()]));
+    known.extend(rules.iter().map(|rule| text(&rule["name"]).to_owned()));
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     for panel in list(&dashboard["panels"]).iter().filter(|panel| panel["type"] != "row") {
         assert!(!list(&panel["targets"]).is_empty(), "{panel}");

@@ -67,6 +67,10 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
         }
     }
     let mut found = verify(host, &probes, &args.targets, true);
+    let wants_traffic = args.keep.is_some() || args.image.is_some() || probes.has_created();
+    if let (Verdict::Fine, true, Err(why)) = (&found.verdict, wants_traffic, probes.usable()) {
+        (found.verdict, found.message) = (Verdict::Unknown, format!("{}: {why}", found.message));
+    }
     if args.keep.is_none() || probes.usable().is_err() {
         found.skipped.extend(
             probes.discard().err().map(|error| format!("the fixtures stay until they expire: {error}")),
@@ -77,9 +81,6 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
         _ => format.print(|| json!(found), |page| describe(page, &found)),
     }
     Ok(match found.verdict {
-        Verdict::Fine if (args.keep.is_some() || args.image.is_some()) && probes.usable().is_err() => {
-            Exit::CouldNotCheck
-        }
         Verdict::Fine => Exit::Done,
         Verdict::Wrong => Exit::NotDone,
         Verdict::Unknown => Exit::CouldNotCheck,

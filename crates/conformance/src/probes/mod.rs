@@ -29,6 +29,21 @@ const fn probe(id: &'static str, depth: Depth, run: fn(&Scene<'_>) -> Outcome) -
     Probe { id, depth, run }
 }
 
+/// The quick probes that need no pod on another node.
+const WITHIN_NODE: [&str; 5] = ["same-node", "hairpin", "load-balancer", "source-ranges", "external-ip"];
+
+impl Probe {
+    /// In a handover a failure turns the node back, so it must not be the other node's.
+    pub fn run_in_handover(&self, scene: &Scene<'_>) -> Outcome {
+        match (self.run)(scene) {
+            Err(Stop::Fail(_)) if !WITHIN_NODE.contains(&self.id) && scene.has_lost_other_node() => {
+                Err(Stop::Skip("the fixtures' pods on another node do not answer".to_owned()))
+            }
+            outcome => outcome,
+        }
+    }
+}
+
 pub(crate) const ALL: &[Probe] = &[
     probe("cluster-ip-tcp", Quick, reach::tcp_from_pod),
     probe("cluster-ip-udp", Quick, reach::udp_from_pod),

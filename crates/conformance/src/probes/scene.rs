@@ -116,10 +116,18 @@ impl Scene<'_> {
         service.backends().iter().filter(|pod| self.pod(**pod).is_ok()).map(|pod| pod.name()).collect()
     }
 
+    /// Whether a pod on the other node has stopped answering at its own address, which no Service is needed for.
+    pub(crate) fn has_lost_other_node(&self) -> bool {
+        [EchoPod::Far, EchoPod::Outside].into_iter().any(|pod| {
+            let address = self.pod(pod).map(|ip| SocketAddr::new(ip, self.fixtures.port_of(pod)));
+            address.is_ok_and(|address| !matches!(tcp(address).ask(), Reply::Answer { .. }))
+        })
+    }
+
     /// A pod that the host cannot reach is a failure: it could when the fixtures were made.
     pub(super) fn ask(&self, client: Client, question: Question) -> Result<Reply, Stop> {
         let Client::Pod(pod) = client else { return Ok(question.ask()) };
-        let relay = SocketAddr::new(self.pod(pod)?, pod.port());
+        let relay = SocketAddr::new(self.pod(pod)?, self.fixtures.port_of(pod));
         question
             .ask_through(relay)
             .map_err(|error| Stop::Fail(format!("{client} cannot be reached at {relay}: {error}")))
@@ -150,6 +158,12 @@ impl Scene<'_> {
                 format!("from {client} to {}, pod {backend} answered, and should not", question.to)
             })?;
             unseen.remove(&*backend);
+            if !self.suite.spreads && !unseen.is_empty() && attempt >= least {
+                return Ok(format!(
+                    "{client} reaches {backend} at {}; this IPVS scheduler need not use others",
+                    question.to
+                ));
+            }
             if unseen.is_empty() && attempt >= least {
                 return Ok(format!(
                     "{client} reaches {} at {}",

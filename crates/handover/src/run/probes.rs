@@ -3,7 +3,7 @@
 use proxyshift_model::{ProbeResult, ProbeStatus};
 
 use super::Run;
-use crate::Error;
+use crate::{Error, Event};
 
 impl Run<'_, '_> {
     /// Runs the probes, on the way there only. One that passed before fails the step by failing twice.
@@ -15,6 +15,13 @@ impl Run<'_, '_> {
         let mut results = (self.node.probe)();
         if !ProbeResult::regressions(before, &results).is_empty() {
             results = (self.node.probe)();
+        }
+        let is_skipped = |then: &&ProbeResult| {
+            !results.iter().any(|now| now.name() == then.name() && now.status != ProbeStatus::Skipped)
+        };
+        if let Some(probe) = before.iter().find(is_skipped) {
+            let caution = format!("Caution: {} passed before, and cannot be run {situation}.", probe.name());
+            (self.node.on_event)(Event::Notice(&caution));
         }
         let verdict = match ProbeResult::regressions(before, &results)[..] {
             [] => Ok(()),
@@ -33,7 +40,7 @@ impl Run<'_, '_> {
 
     /// Whether probes of kube-proxy's own Services can still be run, and so stand in for parity.
     pub(super) fn can_probe(&self) -> bool {
-        let (results, _) = self.probe("");
+        let (results, _) = self.probe("now");
         results.iter().any(|probe| probe.family.is_some() && probe.status == ProbeStatus::Pass)
     }
 }
