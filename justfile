@@ -36,6 +36,10 @@ deny *checks:
 image tag="proxyshift:0.1.0" engine="docker" *args:
     {{ engine }} build --tag {{ tag }} {{ args }} .
 
+# Render deploy/proxyshift.yaml from the chart; needs helm
+manifest:
+    manifest=$(deploy/manifest.sh) && printf '%s\n' "$manifest" >deploy/proxyshift.yaml
+
 # Run what CI runs
 ci:
     .ci/run
