@@ -1,7 +1,8 @@
 //! Real kernels, kube-proxy and an API server for the end-to-end tests and the demo.
 //!
 //! A [`Sandbox`] is one empty node. A [`Lab`] adds pods, an outside host and a control plane. Both
-//! dereference to their node's [`Host`], and vanish when dropped or when their process dies.
+//! dereference to their node's [`Host`], and vanish when dropped or when their process dies. A [`Cluster`]
+//! has two nodes with real kubelets, and dereferences to its operator's host.
 //!
 //! Everything here panics on failure, with the command and its output, so that a test reads as a story.
 
@@ -10,6 +11,7 @@ mod cluster;
 mod demo;
 mod dump;
 mod host;
+mod kubeadm;
 mod lab;
 mod net;
 mod output;
@@ -28,6 +30,7 @@ pub use cluster::{Api, Kubelet, Port, Response, Service};
 pub use demo::demo;
 pub use dump::Dump;
 pub use host::{Backend, Host};
+pub use kubeadm::{Cluster, Workload};
 pub use lab::Lab;
 pub use net::{Question, Reply, RunningTraffic, Traffic, TrafficReport, tcp, udp};
 pub use nix::sys::signal::Signal;

@@ -61,7 +61,7 @@ fn main() -> ExitCode {
 
 fn setup(older: bool) -> Result<()> {
     provision::node_tools()?;
-    provision::kubernetes()?;
+    provision::cluster()?;
     provision::prometheus()?;
     if !provision::host_has_ipvs() {
         provision::vm()?;

@@ -67,11 +67,11 @@ impl Sandbox {
         }
     }
 
-    /// `links` is how many network cards a VM gets; `programs` are put on PATH.
+    /// `links` is how many network cards a VM gets; `programs` are put on PATH, and need a slot to run.
     pub(crate) fn start(kernel: Kernel, links: usize, programs: &[PathBuf]) -> Result<Self> {
         provision::node_tools()?;
         let in_vm = kernel == Kernel::Debian || kernel == Kernel::WithIpvs && !provision::host_has_ipvs();
-        let slot = (in_vm || links > 0).then(slot::take).transpose()?;
+        let slot = (in_vm || !programs.is_empty()).then(slot::take).transpose()?;
         let world = World::new(slot)?;
         world.add_own_programs(in_vm)?;
         for program in programs {

@@ -52,7 +52,7 @@ impl Official<'_> {
     }
 }
 
-fn go_arch() -> &'static str {
+pub fn go_arch() -> &'static str {
     match ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
@@ -60,14 +60,14 @@ fn go_arch() -> &'static str {
     }
 }
 
-fn curl(url: &str) -> Command {
+pub(super) fn curl(url: &str) -> Command {
     let mut command = tool("curl");
     command.args(["--fail", "--silent", "--show-error", "--location", "--retry", "3"]);
     command.args(["--connect-timeout", "20", "--proto-redir", "=https", url]);
     command
 }
 
-fn fetch(url: &str, published: &str, file: &Path) -> Result<()> {
+pub(super) fn fetch(url: &str, published: &str, file: &Path) -> Result<()> {
     run(curl(url).arg("--output").arg(file))?;
     let actual = run(tool("sha256sum").stdin(fs::File::open(file)?))?;
     let [actual, published] = [&actual, published].map(|line| line.split_whitespace().next().unwrap_or(""));

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Cache, debian, run, tool};
+use super::{Cache, debian, run, runtime, tool};
 
 const INIT: &str = include_str!("vm-init.sh");
 /// What the guest needs before it can reach the rest of its modules.
@@ -47,12 +47,9 @@ fn version(root: &Path) -> Result<String> {
 }
 
 fn build_initramfs(cache: &Cache, dir: &Path, root: &Path, version: &str) -> Result<()> {
-    let busybox = cache.entry("busybox", |dir| debian::unpack(cache, dir, || Ok("busybox-static".into())))?;
-    let busybox =
-        ["bin/busybox", "usr/bin/busybox"].iter().map(|path| busybox.join(path)).find(|path| path.exists());
     let tree = tempfile::tempdir()?;
     let tree = tree.path();
-    fs::copy(busybox.context("busybox-static holds no busybox")?, tree.join("busybox"))?;
+    fs::copy(runtime::busybox(cache)?, tree.join("busybox"))?;
     fs::write(tree.join("init"), INIT)?;
     fs::set_permissions(tree.join("init"), Permissions::from_mode(0o755))?;
     let mut files = vec!["busybox".to_owned(), "init".to_owned()];

@@ -13,6 +13,8 @@ pub const RELEASE: &str = "1.34.3";
 pub const OLDER_RELEASES: [&str; 3] = ["1.31.4", "1.32.3", "1.33.4"];
 pub const PROGRAMS: [&str; 5] =
     ["kube-proxy", "kube-apiserver", "kube-controller-manager", "kubectl", "etcd"];
+/// What only a cluster with kubelets needs.
+pub const CLUSTER_PROGRAMS: [&str; 3] = ["kubeadm", "kubelet", "kube-scheduler"];
 
 pub fn program(cache: &Cache, name: &str) -> Result<PathBuf> {
     if let Some(path) = which(name) {
@@ -23,7 +25,16 @@ pub fn program(cache: &Cache, name: &str) -> Result<PathBuf> {
     packages.push("etcd".into());
     let dir =
         cache.entry(&format!("kubernetes-{RELEASE}"), |dir| install(dir, &packages, &PROGRAMS, RELEASE))?;
-    Ok(dir.join("bin").join(name))
+    let program = dir.join("bin").join(name);
+    if program.exists() {
+        return Ok(program);
+    }
+    // conda-forge's packages hold every program; the official releases come one at a time.
+    let dir = cache.entry(&format!("official-{name}-{RELEASE}"), |dir| {
+        fs::create_dir_all(dir)?;
+        Official::SITES.install(name, RELEASE, dir)
+    })?;
+    Ok(dir.join(name))
 }
 
 pub fn kube_proxy(cache: &Cache, release: &str) -> Result<PathBuf> {
@@ -37,15 +48,22 @@ pub fn kube_proxy(cache: &Cache, release: &str) -> Result<PathBuf> {
 
 /// Puts `programs` in `dir/bin`: from conda-forge's `packages` if possible, else from their makers.
 fn install(dir: &Path, packages: &[String], programs: &[&str], release: &str) -> Result<()> {
-    if let Some(conda) = ["micromamba", "conda"].into_iter().find(|name| which(name).is_some()) {
-        let options =
-            ["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
-        match run(tool(conda).args(options).arg(dir).args(packages)) {
-            Ok(_) => return Ok(()),
-            Err(error) => eprintln!("lab: {error:#}\nlab: trying the official releases instead"),
-        }
+    if from_conda(dir, packages) {
+        return Ok(());
     }
     let bin = dir.join("bin");
     fs::create_dir_all(&bin)?;
     programs.iter().try_for_each(|name| Official::SITES.install(name, release, &bin))
+}
+
+/// Whether conda-forge's `packages` could be put in `dir`.
+pub(super) fn from_conda(dir: &Path, packages: &[String]) -> bool {
+    let Some(conda) = ["micromamba", "conda"].into_iter().find(|name| which(name).is_some()) else {
+        return false;
+    };
+    let options =
+        ["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
+    run(tool(conda).args(options).arg(dir).args(packages))
+        .inspect_err(|error| eprintln!("lab: {error:#}\nlab: trying the official releases instead"))
+        .is_ok()
 }

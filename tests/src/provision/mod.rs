@@ -3,9 +3,11 @@
 mod cache;
 mod debian;
 mod download;
+mod helm;
 mod kernel;
 mod kubernetes;
 mod prometheus;
+mod runtime;
 
 use std::{
     env,
@@ -15,6 +17,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use cache::Cache;
+pub(crate) use download::go_arch;
+pub use helm::helm;
 pub(crate) use kernel::GuestKernel;
 pub use kubernetes::{OLDER_RELEASES, RELEASE};
 pub use prometheus::prometheus;
@@ -42,6 +46,18 @@ pub fn node_tools() -> Result<()> {
 pub fn kubernetes() -> Result<Vec<PathBuf>> {
     let cache = Cache::open()?;
     kubernetes::PROGRAMS.iter().map(|name| kubernetes::program(&cache, name)).collect()
+}
+
+/// The paths of all that a [`crate::Cluster`] runs.
+pub fn cluster() -> Result<Vec<PathBuf>> {
+    let cache = Cache::open()?;
+    let mut programs = kubernetes()?;
+    for name in kubernetes::CLUSTER_PROGRAMS {
+        programs.push(kubernetes::program(&cache, name)?);
+    }
+    programs.extend(runtime::containerd(&cache)?);
+    programs.extend([runtime::busybox(&cache)?, helm()?]);
+    Ok(programs)
 }
 
 /// The path of one release of kube-proxy, such as `1.31.4`.

@@ -1,5 +1,6 @@
 //! A world is a set of PID, mount and network namespaces with a directory, and a server that acts in them.
 
+mod cgroups;
 pub mod protocol;
 mod server;
 pub mod slot;

@@ -17,6 +17,8 @@ pub enum Place {
     Here,
     /// A namespace made by `ip netns add`.
     Namespace(String),
+    /// All that a cluster's node sees, by the id of its first process.
+    Node(i32),
     /// The VM.
     Guest,
 }

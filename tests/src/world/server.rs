@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use nix::{
-    sched::{CloneFlags, setns},
+    sched::{CloneFlags, setns, unshare},
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
@@ -57,6 +57,18 @@ fn enter(name: &str) -> Result<()> {
     Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?)
 }
 
+/// Only a program enters more than the network: a thread that has chosen a PID namespace can start no threads.
+fn enter_node(pid: i32, for_program: bool) -> Result<()> {
+    let kinds: &[&str] = if for_program { &["net", "uts", "ipc", "pid", "mnt"] } else { &["net"] };
+    // Threads share their root directory until they part with it.
+    unshare(CloneFlags::CLONE_FS)?;
+    for kind in kinds {
+        let namespace = File::open(format!("/proc/{pid}/ns/{kind}")).context("the node has ended")?;
+        setns(namespace, CloneFlags::empty())?;
+    }
+    Ok(())
+}
+
 fn handle(mut stream: impl Read + Write) {
     let request = receive(&mut BufReader::new(&mut stream));
     if let Err(error) = request.and_then(|request| perform(request, &mut stream)) {
@@ -73,6 +85,7 @@ fn perform(Request { place, call }: Request, stream: &mut impl Write) -> Result<
     match place {
         Place::Here => {}
         Place::Namespace(name) => enter(&name)?,
+        Place::Node(pid) => enter_node(pid, matches!(call, Call::Start(_)))?,
         Place::Guest => {
             let mut guest = TcpStream::connect_timeout(&GUEST, Duration::from_secs(60)).context("no VM")?;
             send(&mut guest, &Request { place: Place::Here, call })?;

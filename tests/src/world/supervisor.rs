@@ -13,7 +13,7 @@ use nix::{
 
 const NO_NAMESPACES: &str = "cannot make namespaces: the lab needs root with CAP_SYS_ADMIN and CAP_NET_ADMIN";
 
-/// Stays outside the world, to remove its directory afterwards.
+/// Stays outside the world, to remove its directory and cgroups afterwards.
 pub fn supervise(dir: &Path) -> Result<()> {
     // A wrong argument must never cost a directory.
     let is_own =
@@ -22,8 +22,9 @@ pub fn supervise(dir: &Path) -> Result<()> {
     let outcome = unshare(CloneFlags::CLONE_NEWPID)
         .context(NO_NAMESPACES)
         .and_then(|()| Ok(Command::new(env::current_exe()?).arg("init").arg(dir).status()?));
+    let cgroups = super::cgroups::remove(dir.file_name().unwrap_or_default());
     fs::remove_dir_all(dir)?;
-    outcome.map(drop)
+    outcome.and(cgroups)
 }
 
 /// PID 1.
