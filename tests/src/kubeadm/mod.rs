@@ -53,7 +53,7 @@ impl Cluster {
         nodes.iter().for_each(node::start_kubelet);
 
         let binary = fs::read_link(outer.path("bin/proxyshift")).expect("the binary under test is linked");
-        let path = format!("{}:{}", outer.search_path(), binary.with_file_name("").display());
+        let path = format!("{}:{}", outer.search_path(), binary.parent().unwrap_or(&binary).display());
         let cluster = Self { operator: outer.env("PATH", path), nodes, _sandbox: sandbox };
         cluster.kubeadm_init_addon().success();
         for (node, pool) in Self::NODES.into_iter().zip(["canary", "main"]) {
@@ -121,19 +121,14 @@ impl Cluster {
     /// Applies kube-proxy's add-on from the original file, which resets its ConfigMap too.
     #[track_caller]
     pub fn kubeadm_init_addon(&self) -> Output {
-        self.kubeadm(&format!("init phase addon kube-proxy --config {}", Self::KUBEADM_CONFIG))
+        self.nodes[0]
+            .try_sh(r#"kubeadm init phase addon kube-proxy --config kubeadm.yaml --kubeconfig "$KUBECONFIG""#)
     }
 
     /// Applies kube-proxy's add-on as an upgrade does, from the configuration in the cluster.
     #[track_caller]
     pub fn kubeadm_upgrade_addon(&self) -> Output {
-        self.kubeadm("upgrade apply phase addon kube-proxy")
-    }
-
-    /// On a node, since kubeadm reads and writes /etc/kubernetes.
-    #[track_caller]
-    fn kubeadm(&self, args: &str) -> Output {
-        self.nodes[0].try_sh(&format!("exec kubeadm {args} --kubeconfig \"$KUBECONFIG\""))
+        self.nodes[0].run(&["sh", "-c", include_str!("upgrade-addon.sh")], "")
     }
 }
 
