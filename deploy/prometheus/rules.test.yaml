@@ -1,6 +1,6 @@
 # promtool test rules rules.test.yaml
 # Each instance is one case, named for what it shows. Those that no expectation lists are the near misses.
-rule_files: [rules.yaml]
+rule_files: [../chart/files/rules.yaml]
 evaluation_interval: 1m
 tests:
   - name: ProxyshiftNodeOnIPVS
@@ -69,6 +69,99 @@ tests:
         exp_samples:
           - {labels: '{instance="configured", mode="iptables", severity="warning"}', value: 1}
           - {labels: '{instance="programmed", mode="iptables", severity="warning"}', value: 1}
+
+  - name: ProxyshiftSplitBroken
+    interval: 1m
+    input_series:
+      - series: 'proxyshift_split_fault{cluster="erased", instance="a", fault="erased"}'
+        values: 1x20
+      - series: 'proxyshift_split_fault{cluster="erased", instance="b", fault="erased"}'
+        values: 1x20
+      - series: 'proxyshift_split_fault{cluster="erased", instance="a", fault="config"}'
+        values: 0x20
+      - series: 'proxyshift_split_fault{cluster="wrong", instance="a", fault="config"}'
+        values: 1x20
+      - series: 'proxyshift_split_fault{cluster="repaired", instance="a", fault="erased"}'
+        values: 1x8 0x11
+      - series: 'proxyshift_split_fault{cluster="only-images", instance="a", fault="images"}'
+        values: 1x20
+    promql_expr_test:
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftSplitBroken", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftSplitBroken", alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{cluster="erased", fault="erased", severity="warning"}', value: 1}
+          - {labels: '{cluster="wrong", fault="config", severity="warning"}', value: 1}
+
+  - name: ProxyshiftSplitImagesDiffer
+    interval: 1m
+    input_series:
+      - series: 'proxyshift_split_fault{cluster="differ", instance="a", fault="images"}'
+        values: 1x40
+      - series: 'proxyshift_split_fault{cluster="differ", instance="b", fault="images"}'
+        values: 1x40
+      - series: 'proxyshift_split_fault{cluster="repaired", instance="a", fault="images"}'
+        values: 1x28 0x11
+      - series: 'proxyshift_split_fault{cluster="only-erased", instance="a", fault="erased"}'
+        values: 1x40
+    promql_expr_test:
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftSplitImagesDiffer", alertstate="firing"})
+        eval_time: 29m
+        exp_samples: []
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftSplitImagesDiffer", alertstate="firing"})
+        eval_time: 31m
+        exp_samples:
+          - {labels: '{cluster="differ", severity="warning"}', value: 1}
+
+  - name: ProxyshiftTwoKubeProxies
+    interval: 1m
+    input_series:
+      - series: 'proxyshift_kube_proxy_processes{instance="two"}'
+        values: 2x10
+      - series: 'proxyshift_kube_proxy_processes{instance="three"}'
+        values: 3x10
+      - series: 'proxyshift_kube_proxy_processes{instance="overlap"}'
+        values: 1 2 2 1x7
+      - series: 'proxyshift_kube_proxy_processes{instance="one"}'
+        values: 1x10
+    promql_expr_test:
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftTwoKubeProxies", alertstate="firing"})
+        eval_time: 1m
+        exp_samples: []
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftTwoKubeProxies", alertstate="firing"})
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{instance="two", severity="critical"}', value: 1}
+          - {labels: '{instance="three", severity="critical"}', value: 1}
+
+  - name: ProxyshiftNoKubeProxy
+    interval: 1m
+    input_series:
+      - series: 'proxyshift_kube_proxy_processes{instance="lost"}'
+        values: 1 0x20
+      - series: 'proxyshift_kube_proxy_processes{instance="joined-a-split"}'
+        values: 0x20
+      - series: 'proxyshift_split_fault{instance="joined-a-split", fault="erased"}'
+        values: 0x20
+      - series: 'proxyshift_kube_proxy_processes{instance="restarted"}'
+        values: 1x2 0x3 1x14
+      - series: 'proxyshift_kube_proxy_processes{instance="replacement"}'
+        values: 0x20
+      - series: 'proxyshift_kube_proxy_processes{instance="cannot-tell"}'
+        values: 1 stale
+      - series: 'proxyshift_split_fault{instance="cannot-tell", fault="erased"}'
+        values: 0x20
+    promql_expr_test:
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftNoKubeProxy", alertstate="firing"})
+        eval_time: 4m
+        exp_samples: []
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftNoKubeProxy", alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{instance="lost", severity="critical"}', value: 1}
+          - {labels: '{instance="joined-a-split", severity="critical"}', value: 1}
 
   - name: ProxyshiftResidueCatchesTraffic
     interval: 1m

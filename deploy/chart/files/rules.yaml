@@ -1,5 +1,5 @@
 # Alerts on the agent's metrics. docs/alerts.md says how to load them, and what to do about each.
-# The rules drop only the agent's own labels, so an alert keeps those of its target.
+# The rules drop only the agent's own labels, so an alert about a node keeps those of its target.
 groups:
   - name: proxyshift
     rules:
@@ -44,6 +44,45 @@ groups:
         annotations:
           summary: "{{ $labels.mode }} mode is configured or programmed on {{ $labels.instance }}, but another runs."
           runbook: docs/alerts.md#proxyshiftmodedrift
+
+      # Many agents report the same split, so these two make one alert for a cluster.
+      - alert: ProxyshiftSplitBroken
+        expr: max by (cluster, namespace, fault) (proxyshift_split_fault{fault!="images"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The split of kube-proxy's DaemonSets is broken: {{ $labels.fault }}."
+          runbook: docs/alerts.md#proxyshiftsplitbroken
+
+      - alert: ProxyshiftSplitImagesDiffer
+        expr: max by (cluster, namespace) (proxyshift_split_fault{fault="images"}) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "kube-proxy's two DaemonSets have different images."
+          runbook: docs/alerts.md#proxyshiftsplitimagesdiffer
+
+      - alert: ProxyshiftTwoKubeProxies
+        expr: proxyshift_kube_proxy_processes > 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} kube-proxies run on {{ $labels.instance }}."
+          runbook: docs/alerts.md#proxyshifttwokubeproxies
+
+      # None is right where a replacement serves, so there must be a sign that the node should have one.
+      - alert: ProxyshiftNoKubeProxy
+        expr: |
+          proxyshift_kube_proxy_processes == 0
+          and (
+            max_over_time(proxyshift_kube_proxy_processes[1d]) > 0
+            or count without (fault) (proxyshift_split_fault)
+          )
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No kube-proxy runs on {{ $labels.instance }}."
+          runbook: docs/alerts.md#proxyshiftnokubeproxy
 
       - alert: ProxyshiftResidueCatchesTraffic
         expr: |

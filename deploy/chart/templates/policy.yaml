@@ -1,8 +1,12 @@
-{{- /* Everything here is compared with the stored object, so fields of later releases are covered too. */}}
+{{- /*
+Whether the maps `new` and `old` differ only in `keys`. It names no other field, so those of later releases are covered
+too. A loop is slow in CEL, so this skips it for equal maps, and finds a removed key by counting.
+*/}}
 {{- define "proxyshift.sameExcept" -}}
-[{{ .new }}, {{ .old }}].all(side, side.all(key,
-  key in {{ toJson .keys }} ||
-  {{ .new }}[?key] == {{ .old }}[?key]))
+{{ .new }} == {{ .old }} ||
+size({{ .new }}) - size({{ toJson .keys }}.filter(key, key in {{ .new }})) ==
+size({{ .old }}) - size({{ toJson .keys }}.filter(key, key in {{ .old }})) &&
+{{ .new }}.all(key, {{ .new }}[?key] == {{ .old }}[?key] || key in {{ toJson .keys }})
 {{- end }}
 
 {{- if .Values.admissionPolicy.enabled }}
@@ -52,6 +56,7 @@
     - reason: Forbidden
       message: an agent may change no condition but {{ join " and " $conditions }}
       expression: |-
+        variables.newConditions == variables.oldConditions ||
         size(variables.newConditions) == size(variables.oldConditions) &&
         sets.equivalent(variables.newConditions, variables.oldConditions)
     - reason: Forbidden
@@ -68,8 +73,8 @@
       message: an agent may record Events only about the Node that its token names
       expression: |-
         variables.node != '' && !has(object.related) &&
-        object.involvedObject.?kind.orValue('') == 'Node' &&
-        object.involvedObject.?name.orValue('') == variables.node
+        dyn(object).involvedObject.?kind.orValue('') == 'Node' &&
+        dyn(object).involvedObject.?name.orValue('') == variables.node
 ---
 {{ include "proxyshift.policy" (dict "root" . "name" "proxyshift-slots") }}
   matchConstraints:

@@ -1,10 +1,11 @@
 //! An agent under the manifest's own account, and what it shows.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs, path::PathBuf};
 
-use proxyshift_lab::{Host, Lab, NODE_NAME, Process, eventually};
-use serde_json::Value;
+use proxyshift_lab::{Api, Host, Lab, NODE_NAME, Process, Response, eventually};
+use serde_json::{Value, json};
 
+pub const MANIFEST: &str = include_str!("../../../deploy/proxyshift.yaml");
 pub const REQUEST: &str = "proxyshift.dev/request";
 pub const STATUS: &str = "proxyshift.dev/status";
 
@@ -12,12 +13,80 @@ pub type Series = BTreeMap<String, f64>;
 
 /// Applies the manifest, and gives the node with the environment of the agent's pod.
 pub fn deploy(lab: &Lab) -> Host {
-    lab.api.apply(include_str!("../../../deploy/proxyshift.yaml"));
-    let pod = lab
-        .env("KUBECONFIG", lab.api.unbound_kubeconfig_for("proxyshift", "proxyshift"))
-        .env("NODE_NAME", NODE_NAME);
+    deploy_on(lab, NODE_NAME)
+}
+
+/// The same for any Node, which is made if it is missing. The host is still the lab's one node, so a second agent
+/// needs its own `--listen` and `--state-dir`.
+pub fn deploy_on(lab: &Lab, node: &str) -> Host {
+    lab.api.apply(MANIFEST);
+    let account = Account::on(lab, "proxyshift", node);
+    let pod = lab.env("KUBECONFIG", account.kubeconfig()).env("NODE_NAME", node);
+    eventually("the policy applies", || {
+        let label = json!({"metadata": {"labels": {"foreign": "1"}}});
+        let answer = account.send("PATCH", &format!("/api/v1/nodes/{node}/status?dryRun=All"), &label);
+        answer.body.to_string().contains("may change no label")
+    });
     eventually("the roles apply", || pod.try_sh("kubectl auth can-i create events").code == 0);
     pod
+}
+
+/// The agent's account, with one token.
+pub struct Account<'a> {
+    lab: &'a Lab,
+    name: String,
+    token: String,
+}
+
+impl<'a> Account<'a> {
+    /// With the token of a pod on `node`. Unlike one bound to the Node itself, it outlives that Node.
+    pub fn on(lab: &'a Lab, namespace: &str, node: &str) -> Self {
+        let name = format!("agent-{node}");
+        let containers = json!([{"name": "agent", "image": "proxyshift"}]);
+        let spec = json!({"nodeName": node, "serviceAccountName": "proxyshift", "containers": containers});
+        for (path, object) in [
+            ("nodes".to_owned(), json!({"metadata": {"name": node}})),
+            (format!("namespaces/{namespace}/pods"), json!({"metadata": {"name": name}, "spec": spec})),
+        ] {
+            let answer = lab.api.request("POST", &format!("/api/v1/{path}"), Some(object));
+            assert!(answer.ok() || answer.status == 409, "{answer:?}");
+        }
+        let pod = json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": name}});
+        Self::mint(lab, namespace, name, pod)
+    }
+
+    /// With a token that names no Node.
+    pub fn unbound(lab: &'a Lab, namespace: &str) -> Self {
+        Self::mint(lab, namespace, "agent".into(), json!({}))
+    }
+
+    fn mint(lab: &'a Lab, namespace: &str, name: String, spec: Value) -> Self {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/proxyshift/token");
+        let answer = lab.api.post(&path, json!({"spec": spec}));
+        Self { lab, name, token: answer["status"]["token"].as_str().unwrap().into() }
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        let mut config: Value =
+            serde_json::from_slice(&fs::read(self.lab.api.kubeconfig()).unwrap()).unwrap();
+        config["users"][0]["user"] = json!({"token": self.token});
+        self.lab.write(&format!("{}.kubeconfig", self.name), config.to_string())
+    }
+
+    /// One request. A PATCH is a strategic merge patch, as the agent's are.
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Response {
+        let kind = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
+        let headers =
+            [format!("Authorization: Bearer {}", self.token), format!("Content-Type: application/{kind}")];
+        let url = format!("{}{path}", Api::URL);
+        let curl =
+            "curl --disable -sS --cacert pki/apiserver.crt --data-binary @- --write-out \n%{http_code}";
+        let mut argv: Vec<_> = curl.split(' ').collect();
+        argv.extend(["-X", method, "-H", &headers[0], "-H", &headers[1], &url]);
+        let output = self.lab.ext.run(&argv, &body.to_string()).success();
+        let (body, status) = output.stdout.rsplit_once('\n').unwrap();
+        Response { status: status.parse().unwrap(), body: serde_json::from_str(body).unwrap() }
+    }
 }
 
 pub fn start(host: &Host, arguments: &str) -> Process {
@@ -85,5 +154,6 @@ pub fn status_writes(lab: &Lab) -> f64 {
     let counts = page.as_str().unwrap().lines().filter(|line| {
         line.starts_with("apiserver_request_total{") && line.contains(r#"subresource="status",verb="PATCH""#)
     });
-    counts.filter(|line| line.contains(r#"resource="nodes""#)).map(|line| total(&series(line), "")).sum()
+    let counts = counts.filter(|line| line.contains(r#"resource="nodes""#) && line.contains(r#"dry_run="""#));
+    counts.map(|line| total(&series(line), "")).sum()
 }

@@ -5,13 +5,16 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use proxyshift_lab::{Backend, Host, Kubelet, Lab, Pod, Process, Proxy, Service, eventually, provision};
+use proxyshift_lab::{
+    Backend, Host, Kubelet, Lab, NODE_NAME, Pod, Process, Proxy, Service, eventually, provision,
+};
 use serde_json::{Value, json};
 
-use crate::agent_support::*;
+use crate::{agent_support::*, chart::rendered};
 
-const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/prometheus");
-const DASHBOARD: &str = include_str!("../../../deploy/grafana/proxyshift.json");
+const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart/files/rules.yaml");
+const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/prometheus/rules.test.yaml");
+const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json");
 const RUNBOOK: &str = include_str!("../../../docs/alerts.md");
 
 /// The rules and panels that must stay empty here, and why. All others must have a result.
@@ -34,8 +37,8 @@ impl<'a> Prometheus<'a> {
     fn start(host: &'a Host, program: &str) -> Self {
         let config = json!({
             "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-            "rule_files": [format!("{RULES}/rules.yaml")],
-            "scrape_configs": [{"job_name": "pods", "static_configs": [{"targets": ["127.0.0.1:19249"]}]}],
+            "rule_files": [RULES],
+            "scrape_configs": [scrape_config()],
         });
         let config = format!("--config.file={}", host.write("prometheus.yaml", config.to_string()).display());
         let storage = format!("--storage.tsdb.path={}", host.path("tsdb").display());
@@ -75,6 +78,19 @@ impl<'a> Prometheus<'a> {
     fn rules(&self) -> Vec<Value> {
         list(&self.get("rules")["groups"]).iter().flat_map(|group| list(&group["rules"])).cloned().collect()
     }
+}
+
+/// One discovered pod, relabelled as the chart's PodMonitor says.
+fn scrape_config() -> Value {
+    let monitor = rendered("--set podMonitor.enabled=true", "PodMonitor");
+    let steps = monitor["spec"]["podMetricsEndpoints"][0]["relabelings"].to_string();
+    let steps = steps.replace("sourceLabels", "source_labels").replace("targetLabel", "target_label");
+    let labels = json!({"__meta_kubernetes_pod_node_name": NODE_NAME, "pod": "proxyshift-abcde"});
+    json!({
+        "job_name": "pods",
+        "static_configs": [{"targets": ["127.0.0.1:19249"], "labels": labels}],
+        "relabel_configs": serde_json::from_str::<Value>(&steps).unwrap(),
+    })
 }
 
 fn now() -> u64 {
@@ -135,6 +151,40 @@ fn hurry(lab: &Lab, id: &str) {
     lab.api.ask_agent(&format!("plan@{id}"));
 }
 
+fn exported(lab: &Lab) -> BTreeSet<String> {
+    scrape(lab)
+        .into_keys()
+        .map(|series| format!("proxyshift_{}", series.split('{').next().unwrap()))
+        .collect()
+}
+
+/// Two kube-proxies, then none, then two DaemonSets that are no whole split.
+fn placement_faults(lab: &Lab, prometheus: &Prometheus<'_>) {
+    let second = lab.spawn(
+        "exec kube-proxy --kubeconfig kube-proxy.kubeconfig --hostname-override node1 \
+         --conntrack-max-per-core 0 --oom-score-adj 0",
+    );
+    eventually("the second has started", || second.stderr().contains("Version info"));
+    hurry(lab, "two");
+    prometheus.sees(r#"ALERTS{alertname="ProxyshiftTwoKubeProxies"}"#);
+    second.kill();
+    lab.stop_proxy();
+    hurry(lab, "none");
+    prometheus.sees(r#"ALERTS{alertname="ProxyshiftNoKubeProxy"}"#);
+
+    for name in ["kube-proxy", "kube-proxy-nftables"] {
+        let (labels, containers) = (json!({"app": name}), json!([{"name": "kube-proxy", "image": name}]));
+        let template = json!({"metadata": {"labels": labels}, "spec": {"containers": containers}});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+        let daemon_set = json!({"metadata": {"name": name}, "spec": spec});
+        lab.api.post("/apis/apps/v1/namespaces/kube-system/daemonsets", daemon_set);
+    }
+    lab.api.kubectl(&format!("label node {NODE_NAME} proxyshift.dev/kube-proxy=nftables")).success();
+    prometheus.sees(r#"ALERTS{alertname="ProxyshiftSplitBroken",fault="erased"}"#);
+    prometheus.sees(r#"ALERTS{alertname="ProxyshiftSplitBroken",fault="config"}"#);
+    prometheus.sees(r#"ALERTS{alertname="ProxyshiftSplitImagesDiffer"}"#);
+}
+
 /// Evaluates one query of the rule or panel `name`.
 #[track_caller]
 fn evaluate(prometheus: &Prometheus<'_>, known: &BTreeSet<String>, name: &str, query: &str, instant: bool) {
@@ -159,9 +209,9 @@ fn every_rule_and_dashboard_query_works_across_a_migration() {
     let program = |name| programs.join(name).display().to_string();
     let lab = Lab::new();
     let prometheus = Prometheus::start(lab.node(), &program("prometheus"));
-    let (promtool, file) = (program("promtool"), |name| format!("{RULES}/{name}"));
-    lab.run(&[&promtool, "check", "rules", "--lint-fatal", &file("rules.yaml")], "").success();
-    let unit_tests = lab.spawn_program("promtool", &[&promtool, "test", "rules", &file("rules.test.yaml")]);
+    let promtool = program("promtool");
+    lab.run(&[&promtool, "check", "rules", "--lint-fatal", RULES], "").success();
+    let unit_tests = lab.spawn_program("promtool", &[&promtool, "test", "rules", CASES]);
     lab.api.create([Service::new("web", "10.96.0.12", &[Pod::A])]);
     lab.start_proxy(eager("iptables"));
     let agent = start(&deploy(&lab), "");
@@ -180,9 +230,7 @@ fn every_rule_and_dashboard_query_works_across_a_migration() {
     prometheus.sees(&format!(r#"absent(ALERTS{{alertname!="{MAY_HOLD}"}})"#));
 
     let rules = prometheus.rules();
-    let exported = scrape(&lab).into_keys();
-    let mut known: BTreeSet<_> =
-        exported.map(|series| format!("proxyshift_{}", series.split('{').next().unwrap())).collect();
+    let mut known = exported(&lab);
     known.extend(rules.iter().map(|rule| text(&rule["name"]).to_owned()));
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     for panel in list(&dashboard["panels"]).iter().filter(|panel| panel["type"] != "row") {
@@ -215,10 +263,12 @@ fn every_rule_and_dashboard_query_works_across_a_migration() {
     prometheus.sees(
         r#"ALERTS{alertname="ProxyshiftKubeProxyNotSyncing"} and on () proxyshift_mode{mode="iptables"} == 1"#,
     );
+    placement_faults(&lab, &prometheus);
+    known.extend(exported(&lab));
     agent.kill();
     prometheus.sees(r#"ALERTS{alertname="ProxyshiftAgentDown"}"#);
 
-    let cases = std::fs::read_to_string(file("rules.test.yaml")).unwrap();
+    let cases = std::fs::read_to_string(CASES).unwrap();
     for rule in prometheus.rules() {
         let name = text(&rule["name"]);
         assert_eq!(rule["health"], "ok", "{rule:#}");
@@ -229,6 +279,9 @@ fn every_rule_and_dashboard_query_works_across_a_migration() {
             assert!(cases.contains(&format!("alertname=\"{name}\"")), "{name} has no unit test");
         }
     }
-    assert!(prometheus.query("ALERTS", false).iter().all(|labels| labels["instance"] == "127.0.0.1:19249"));
+    for labels in prometheus.query(r#"ALERTS{alertname!~"ProxyshiftSplit.*"}"#, false) {
+        assert!(labels["instance"] == NODE_NAME && labels["job"] == "proxyshift", "{labels}");
+        assert!(labels["pod"].is_null(), "{labels}");
+    }
     unit_tests.wait().success().says("SUCCESS");
 }
