@@ -1,7 +1,7 @@
 //! Blocking calls to the API, for commands and for the daemon's worker threads.
 
 use anyhow::Context;
-use proxyshift_cluster::{Credentials, FixtureSet, Server};
+use proxyshift_cluster::{Credentials, FixtureSet, Rest, Server};
 use proxyshift_model::Declared;
 use tokio::runtime::{Builder, Runtime};
 
@@ -13,6 +13,10 @@ pub struct ApiAccess {
     pub standalone: bool,
     pub server: Option<Server>,
     pub node_name: Option<String>,
+    /// Only the daemon flips the label and takes slots.
+    pub takes_requests: bool,
+    /// Where slots must exist.
+    pub slots_namespace: Option<String>,
 }
 
 /// Must not be used inside an async runtime.
@@ -45,6 +49,32 @@ impl Session {
                 node_name(host).or_else(host_name).context("this node's name is not known: set NODE_NAME")?;
             Ok(credentials.fixtures(&name, server.as_ref())?)
         })
+    }
+}
+
+/// A session, for calls about this node.
+pub struct NodeApi {
+    pub rest: Rest,
+    pub node: String,
+    session: Session,
+}
+
+impl NodeApi {
+    pub fn open(host: &Host) -> anyhow::Result<NodeApi> {
+        let session = Session::open(host)?;
+        let rest = session.block_on(async {
+            let (credentials, server) = connect(host).await?;
+            anyhow::Ok(credentials.rest(server.as_ref())?)
+        })?;
+        Ok(NodeApi {
+            rest,
+            node: node_name(host).context("this node's name is not known: set NODE_NAME")?,
+            session,
+        })
+    }
+
+    pub fn block_on<F: Future>(&self, work: F) -> F::Output {
+        self.session.block_on(work)
     }
 }
 

@@ -120,6 +120,8 @@ impl Cli {
             finder,
             api: Default::default(),
             targets: Default::default(),
+            split: Default::default(),
+            observe_only: false,
         };
         let format = self.output;
         let result = match self.command {

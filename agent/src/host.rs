@@ -13,6 +13,7 @@ use proxyshift_state::{Lock, StateDir};
 use crate::{
     api::{ApiAccess, Session},
     probing::Targets,
+    split::KnownSplit,
 };
 
 #[derive(Clone)]
@@ -22,6 +23,9 @@ pub struct Host {
     pub api: ApiAccess,
     /// The daemon's own, for the `verify` request.
     pub targets: Targets,
+    pub split: KnownSplit,
+    /// The daemon must change nothing.
+    pub observe_only: bool,
 }
 
 /// What the daemon keeps of a scan.
@@ -32,6 +36,8 @@ pub struct Survey {
     pub preflight: Preflight,
     /// The rules that packets are led into; `None` if part of the kernel could not be read.
     pub programmed: Option<Vec<Plane>>,
+    /// A table of ours that is in the kernel.
+    pub own_table: Option<String>,
 }
 
 impl Host {
@@ -44,7 +50,9 @@ impl Host {
         let facts = self.facts(Mode::Nftables, observation.clone());
         let preflight = judge(&facts, BTreeSet::new());
         let assessment = facts.into_assessment();
+        let mut tables = assessment.snapshot.nftables.items().iter().map(|table| &table.id.name);
         Survey {
+            own_table: tables.find(|name| name.starts_with("proxyshift")).map(|name| name.to_string()),
             preflight,
             programmed: assessment.snapshot.problems().is_empty().then(|| assessment.programmed.clone()),
             residue: assessment.why_residue_is_unknown().map_or_else(|| Ok(assessment.residue_counts()), Err),
@@ -56,6 +64,7 @@ impl Host {
     }
 
     pub fn facts(&self, target: Mode, observation: Observation) -> Facts {
+        let observation = observation.restarting_with(self.split.config_for(target));
         let assessment = Assessment::read(&self.finder.host_root, &observation, &[]);
         Facts::gather(&self.finder.host_root, target, observation, assessment)
     }

@@ -10,6 +10,7 @@ mod host;
 mod probing;
 mod requests;
 mod soaking;
+mod split;
 mod switching;
 mod terminal;
 

@@ -9,6 +9,7 @@ use proxyshift_model::{Action, Mode, Phase, Request};
 use serde_json::{Value, json};
 
 use crate::{
+    api::NodeApi,
     commands::{cleanup, restore, verify},
     host::Host,
 };
@@ -43,6 +44,10 @@ pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
     let selection = Selection { modes: request.mode.into_iter().collect(), ..Selection::default() };
     let result = host.with_cleaner(|cleaner| match request.action {
         Action::Check => {
+            // Without the API, the last reading of the split must do.
+            if let Ok(api) = NodeApi::open(host) {
+                let _ = api.block_on(host.split.refresh(&api.rest));
+            }
             let report = host.check(request.mode.unwrap_or(Mode::Nftables), context.waivers.ids.clone());
             Ok(check::outcome(&report, context.room))
         }

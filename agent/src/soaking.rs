@@ -65,7 +65,7 @@ impl Soaking {
     }
 }
 
-fn period(text: &str) -> Result<Duration, String> {
+pub fn period(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
         Ok(period) if period > LONGEST => Err("it must be at most 7 days".to_owned()),
         parsed => parsed.map_err(|error| error.to_string()),

@@ -1,6 +1,5 @@
 use std::collections::BTreeSet;
 
-use anstyle::Style;
 use proxyshift_model::{Mode, Preflight, Severity, Verdict};
 use proxyshift_preflight::{UnknownId, parse_waivers};
 use serde_json::json;
@@ -8,7 +7,7 @@ use serde_json::json;
 use crate::{
     exit::Exit,
     host::Host,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, WARN},
+    terminal::{BAD, Format, GOOD, PLAIN, Page, Style, WARN},
 };
 
 pub const EXAMPLES: &str = "\

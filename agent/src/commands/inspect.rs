@@ -1,4 +1,3 @@
-use anstyle::Style;
 use proxyshift_dataplane::{Assessment, Holding, Owner, Standing, inventory};
 use proxyshift_kernel::Source;
 use proxyshift_model::{Family, Form, KubeProxy, Mode, Observation, SyncState, counted};
@@ -8,7 +7,7 @@ use super::{Exclusions, listed};
 use crate::{
     exit::Exit,
     host::Host,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, WARN},
+    terminal::{BAD, Format, GOOD, PLAIN, Page, Style, WARN},
 };
 
 pub const EXAMPLES: &str = "\

@@ -11,18 +11,22 @@ use std::{
 };
 
 use anyhow::anyhow;
-use proxyshift_cluster::{Backoff, Credentials, Error, NodeState, OwnNode, Report, Server};
+use proxyshift_cluster::{Backoff, Credentials, Error, NodeState, OwnNode, Report, Rest, Server};
 use proxyshift_model::{Status, keys, printable};
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tracing::{debug, info, warn};
 
 use super::{Args, Message, View, server_address};
-use crate::{host::Host, requests::Waivers};
+use crate::{host::Host, requests::Waivers, split::KnownSplit};
 
 /// A connection that lasts this long has worked, so the next failure starts with a short pause.
 const STABLE: Duration = Duration::from_secs(30);
 /// How often to see whether a heartbeat is due, or kube-proxy has shown the API server's address.
 const RECHECK: Duration = Duration::from_secs(30);
+const SPLIT_RECHECK: Duration = Duration::from_secs(300);
 
 pub struct Link {
     host: Host,
@@ -107,7 +111,9 @@ impl Link {
                 "no kube-proxy shows the API server's address, so using the kubernetes Service: set --api-server"
             );
         }
-        let node = self.node.insert(Arc::new(credentials.node(&self.name, server.as_ref())?)).clone();
+        let api = credentials.rest(server.as_ref())?;
+        let node = self.node.insert(Arc::new(api.node(&self.name))).clone();
+        let split = follow_split(&api, &self.host.split, self.state.subscribe());
 
         let mut existed = None;
         let follow = node.follow(|state| {
@@ -125,7 +131,11 @@ impl Link {
             // Before the request, which must run with the waivers that came with it.
             if state.is_some() {
                 let waivers = Waivers::parse(annotation(keys::WAIVE_ANNOTATION).map_or("", String::as_str));
-                self.view.send_if_modified(|view| view.set_waivers(waivers));
+                let soak = annotation(keys::SOAK_ANNOTATION).filter(|soak| !soak.trim().is_empty());
+                self.view.send_if_modified(|view| {
+                    view.soak = soak.cloned();
+                    view.set_waivers(waivers)
+                });
             }
             let request = annotation(keys::REQUEST_ANNOTATION).filter(|value| !value.trim().is_empty());
             if let Some(value) = request.filter(|value| Some(*value) != self.request.as_ref()) {
@@ -149,8 +159,28 @@ impl Link {
         tokio::select! {
             failed = follow => failed.map(|never| match never {}),
             never = self.publisher.run(&node) => match never {},
+            never = split => match never {},
             () = better_address, if through_service => Ok(()),
         }
+    }
+}
+
+/// Asks only while the cluster is known to be split or the node has the label, so that an agent
+/// outside a migration makes no call but its watch.
+async fn follow_split(
+    api: &Rest,
+    known: &KnownSplit,
+    mut node: watch::Receiver<Option<NodeState>>,
+) -> Infallible {
+    let label = |node: &Option<NodeState>| node.as_ref()?.labels.get(keys::KUBE_PROXY_LABEL).cloned();
+    loop {
+        let seen = label(&node.borrow());
+        if (seen.is_some() || known.get().is_some())
+            && let Err(error) = known.refresh(api).await
+        {
+            warn!(error = %printable(&error.to_string()), "cannot read kube-proxy's DaemonSets");
+        }
+        let _ = timeout(SPLIT_RECHECK, node.wait_for(|now| label(now) != seen)).await;
     }
 }
 

@@ -32,6 +32,14 @@ pub struct Args {
     #[arg(long, value_name = "URL", conflicts_with = "standalone")]
     pub(super) api_server: Option<Server>,
 
+    /// Refuse every request that would change the node, and finish no change that a crash left
+    #[arg(long)]
+    pub(super) observe_only: bool,
+
+    /// Move only while holding a Lease proxyshift-slot-N of this namespace [default: proxyshift, if it has any]
+    #[arg(long, value_name = "NAME", value_parser = namespace, conflicts_with = "standalone")]
+    pub(super) slots_namespace: Option<String>,
+
     #[command(flatten)]
     pub(super) switching: Switching,
 
@@ -85,6 +93,10 @@ fn node_name(text: &str) -> Result<String, String> {
     } else {
         Err(format!("\"{}\" is not a Node's name: use letters, digits, - and .", printable(&name)))
     }
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    node_name(text).ok().filter(|name| !name.contains('.')).ok_or("use letters, digits and -")
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -22,6 +22,10 @@ impl Ledger {
         self.statuses.last()
     }
 
+    pub fn all(&self) -> &[Status] {
+        &self.statuses
+    }
+
     pub fn find(&self, value: &str) -> Option<&Status> {
         self.statuses.iter().find(|status| same_request(&status.request, value))
     }

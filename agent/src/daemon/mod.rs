@@ -11,6 +11,7 @@ mod metrics;
 mod monitor;
 mod preflight;
 mod queue;
+mod record;
 mod runner;
 pub mod server_address;
 mod upkeep;
@@ -23,6 +24,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use proxyshift_model::NodeRecord;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{oneshot, watch},
@@ -41,9 +43,14 @@ const LAST_REPORT_GRACE: Duration = Duration::from_secs(3);
 
 pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
     args.start_logging();
-    let host = Host { targets: args.switching.targets.clone(), ..host };
-    let (standalone, server) = (args.standalone, args.api_server.clone());
-    let host = Host { api: ApiAccess { standalone, server, node_name: args.node_name().ok() }, ..host };
+    let api = ApiAccess {
+        standalone: args.standalone,
+        server: args.api_server.clone(),
+        node_name: args.node_name().ok(),
+        takes_requests: !args.standalone,
+        slots_namespace: args.slots_namespace.clone(),
+    };
+    let host = Host { api, targets: args.switching.targets.clone(), observe_only: args.observe_only, ..host };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(host, args));
     // A name lookup that hangs must not hold up the exit.
@@ -53,7 +60,13 @@ pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
 
 async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (publisher, view) = watch::channel(View::default());
+    let record = NodeRecord {
+        version: env!("CARGO_PKG_VERSION").into(),
+        exec: args.switching.has_command(),
+        observe_only: args.observe_only,
+        ..NodeRecord::default()
+    };
+    let (publisher, view) = watch::channel(View { record, split: host.split.clone(), ..View::default() });
     let (inbox, messages) = mpsc::channel();
     let connected = Arc::new(AtomicBool::new(false));
     let mut link = match args.standalone {

@@ -95,7 +95,9 @@ impl Monitor {
             self.scan = Some(Scan { effort: *effort, fingerprint, standing });
         }
         self.look = Some((effort, observation.clone()));
+        let kube_proxies = host.finder.count(&observation);
         view.send_modify(|view| {
+            view.record.kube_proxies = kube_proxies;
             if view.observation.as_ref().map(Standing::of) != Some(Standing::of(&observation)) {
                 log_observation(&observation);
             }
@@ -106,6 +108,7 @@ impl Monitor {
                 let before = view.residue_condition();
                 view.residue = Some(survey.residue);
                 view.programmed = survey.programmed;
+                view.record.tables = survey.own_table.map(|name| format!("table {name} is in the kernel"));
                 view.set_preflight(survey.preflight);
                 view.scans += 1;
                 view.scan_time += effort.cost;
@@ -128,9 +131,10 @@ impl Monitor {
             self.look = None;
         }
         view.send_if_modified(|view| {
+            let has_turned = view.handovers.pending.is_some() != handover.is_some();
             (view.handovers.pending, view.handovers.journal_unreadable) = (handover, unreadable);
-            // Only scrapes read these, so nobody needs waking.
-            false
+            // Only scrapes read the rest, so nobody needs waking.
+            has_turned
         });
     }
 }

@@ -8,6 +8,7 @@ use std::{
         mpsc::Sender,
     },
     thread,
+    time::Duration,
 };
 
 use proxyshift_handover::{Event, Handover, Soak, Step, Timing, pending, soak_due};
@@ -47,10 +48,16 @@ impl Runner {
         Runner { host, switching, soak, inbox, running: None }
     }
 
-    /// Its progress and its end arrive as messages, the end once the lock is free again.
-    pub fn start(&mut self, lock: Lock, work: impl FnOnce(Handover<'_>, &Lock) -> Ending + Send + 'static) {
+    /// Its progress and its end arrive as messages, the end once the lock is free again. `soak` replaces
+    /// the agent's own period.
+    pub fn start(
+        &mut self,
+        lock: Lock,
+        soak: Option<Duration>,
+        work: impl FnOnce(Handover<'_>, &Lock) -> Ending + Send + 'static,
+    ) {
         let (host, switching, inbox) = (self.host.clone(), self.switching.clone(), self.inbox.clone());
-        let soak = Some(self.soak);
+        let soak = Some(Soak { period: soak.unwrap_or(self.soak.period), ..self.soak });
         let abort = self.running.insert(Arc::default()).clone();
         let failed = |message| Ending::from(ended(Phase::Failed, message));
         let spawned = thread::Builder::new().name("handover".into()).spawn(move || {

@@ -8,11 +8,11 @@ use jiff::Timestamp;
 use proxyshift_cluster::{Condition, Event, NodeState, Report};
 use proxyshift_dataplane::Plane;
 use proxyshift_model::{
-    Action, Family, Mode, Observation, Phase, Preflight, ResidueCount, Status, counted, keys,
+    Action, Family, Mode, NodeRecord, Observation, Phase, Preflight, ResidueCount, Status, counted, keys,
 };
 
 use super::metrics::{Handovers, Latencies};
-use crate::requests::Waivers;
+use crate::{requests::Waivers, split::KnownSplit};
 
 /// While the API is away, older Events are dropped.
 const EVENTS_KEPT: usize = 32;
@@ -27,6 +27,11 @@ pub struct View {
     pub preflight: Option<Arc<Preflight>>,
     /// `None` until the Node has been seen.
     pub waivers: Option<Waivers>,
+    /// The Node's soak annotation.
+    pub soak: Option<String>,
+    pub split: KnownSplit,
+    /// The fields that follow from no other part of the view.
+    pub record: NodeRecord,
     /// `None` until measured, and while part of the kernel cannot be read.
     pub programmed: Option<Vec<Plane>>,
     /// Of the running kube-proxy. The family is `None` in releases that do not tell the two apart.
@@ -61,6 +66,9 @@ impl View {
         }
         if let Some(status) = &self.status {
             report.annotations.insert(keys::STATUS_ANNOTATION, Some(status.to_annotation()));
+        }
+        if let Some(record) = self.record(node) {
+            report.annotations.insert(keys::AGENT_ANNOTATION, Some(record.to_annotation()));
         }
         if self.residue.is_some() || !node.has_condition(keys::RESIDUE_CONDITION) {
             report.conditions.push(self.residue_condition());

@@ -96,7 +96,9 @@ pub fn run(
             wait = TICK;
             continue;
         }
-        if !runner.is_running()
+        let may_change = !host.observe_only;
+        if may_change
+            && !runner.is_running()
             && let Some(recovered) = recovery.attempt(host, view)
         {
             monitor.hurry();
@@ -106,7 +108,7 @@ pub fn run(
             .as_mut()
             .is_some_and(|queue| queue.advance(&mut runner, || refresh(&mut monitor, host, view)));
         monitor.tick(host, view);
-        if !runner.is_running() && queue.as_ref().is_none_or(Queue::is_idle) {
+        if may_change && !runner.is_running() && queue.as_ref().is_none_or(Queue::is_idle) {
             drainer.tick(host);
             settler.tick(host, view, &mut runner);
         }

@@ -3,7 +3,7 @@ use std::{str::FromStr, time::Duration};
 use kube::{Client, Config, config::KubeConfigOptions};
 use proxyshift_model::{Declared, printable};
 
-use crate::{Error, FixtureSet, OwnNode};
+use crate::{Error, FixtureSet, OwnNode, Rest};
 
 /// An API server's own address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,6 +71,11 @@ impl Credentials {
     /// Sends nothing yet.
     pub fn fixtures(self, node_name: &str, server: Option<&Server>) -> Result<FixtureSet, Error> {
         Ok(FixtureSet::new(self.client(server)?, node_name))
+    }
+
+    /// Sends nothing yet.
+    pub fn rest(self, server: Option<&Server>) -> Result<Rest, Error> {
+        Ok(Rest::new(self.client(server)?, Duration::from_secs(5)))
     }
 
     fn client(self, server: Option<&Server>) -> Result<Client, Error> {

@@ -1,5 +1,5 @@
-//! The Kubernetes API as an agent uses it: one Node, written only through `nodes/status`, Events, and
-//! what Services declare.
+//! The Kubernetes API: an agent's one Node, written only through `nodes/status`, Events, slots, what
+//! Services declare, and kube-proxy's DaemonSets.
 
 mod backoff;
 mod connect;
@@ -9,7 +9,10 @@ mod event;
 mod fixtures;
 mod node;
 mod report;
+mod rest;
 mod services;
+mod slots;
+mod split;
 
 pub use backoff::Backoff;
 pub use connect::{Credentials, Server};
@@ -18,3 +21,6 @@ pub use event::Event;
 pub use fixtures::FixtureSet;
 pub use node::{NodeState, OwnNode};
 pub use report::{Condition, Report};
+pub use rest::Rest;
+pub use slots::{Claim, Slots};
+pub use split::{Fault, FaultKind, ProxyDaemonSet, Split};

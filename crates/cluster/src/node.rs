@@ -98,6 +98,10 @@ impl OwnNode {
         Ok(true)
     }
 
+    pub async fn read(&self) -> Result<Option<NodeState>, Error> {
+        Ok(self.list().await?.0)
+    }
+
     /// Safe to repeat.
     pub async fn record(&self, event: &Event, node: &NodeState) -> Result<(), Error> {
         let create = async {

@@ -40,17 +40,18 @@ impl Report {
                 patch["metadata"][field] = changes.into();
             }
         }
-        let conditions: Vec<_> =
-            self.conditions.iter().filter_map(|wanted| wanted.patch(node, now)).collect();
-        if !conditions.is_empty() {
-            patch["status"]["conditions"] = conditions.into();
+        // They beat together, so that an idle agent writes once in each period.
+        if self.conditions.iter().any(|wanted| !wanted.written(node, now).1) {
+            let conditions = self.conditions.iter().map(|wanted| wanted.written(node, now).0);
+            patch["status"]["conditions"] = conditions.collect();
         }
         Some(patch).filter(|patch| !patch.is_null())
     }
 }
 
 impl Condition {
-    fn patch(&self, node: &NodeState, now: Timestamp) -> Option<Value> {
+    /// As it would be written now, and whether the Node's is still current.
+    fn written(&self, node: &NodeState, now: Timestamp) -> (Value, bool) {
         let status = self.holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
         let message = clipped(&printable(&self.message), 1024);
         let present = node.conditions.get(self.kind).filter(|present| present["status"] == status);
@@ -60,18 +61,17 @@ impl Condition {
                 && present["message"] == message
                 && beat.is_some_and(|beat| now.duration_since(beat).abs() < HEARTBEAT)
         };
-        if present.is_some_and(is_current) {
-            return None;
-        }
+        let is_current = present.is_some_and(is_current);
         let since = present.and_then(|present| present["lastTransitionTime"].as_str());
-        Some(json!({
+        let written = json!({
             "type": self.kind,
             "status": status,
             "reason": self.reason,
             "message": message,
             "lastHeartbeatTime": api_time(now),
             "lastTransitionTime": since.map_or_else(|| api_time(now), str::to_owned),
-        }))
+        });
+        (written, is_current)
     }
 }
 
@@ -105,6 +105,15 @@ mod tests {
             Some(json!({"metadata": {"labels": {"stale": "2", "gone": null}}}))
         );
         assert_eq!(Report::default().patch(&node, at(0)), None);
+    }
+
+    #[test]
+    fn a_change_of_one_condition_is_the_heartbeat_of_all() {
+        let (mut report, mut node) = (residue(Some(true), "3"), NodeState::default());
+        node.conditions.insert("Residue".into(), report.conditions[0].written(&node, at(0)).0);
+        report.conditions.push(Condition { kind: "Other", ..report.conditions[0].clone() });
+        let patch = report.patch(&node, at(9)).unwrap();
+        assert_eq!(patch["status"]["conditions"][0]["lastHeartbeatTime"], "1970-01-01T00:00:09Z");
     }
 
     #[test]

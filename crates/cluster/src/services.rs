@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use kube::{Client, api::ListParams, core::Request};
+use kube::Client;
 use proxyshift_model::{Declared, Protocol};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 
-use crate::{Error, declare::declare, node::call};
+use crate::{Error, Rest, declare::declare, node::call};
 
-const PAGE: u32 = 500;
 /// For both lists together. The standby may be serving meanwhile.
 const LIMIT: Duration = Duration::from_secs(10);
 /// kube-proxy does not see objects with these labels.
@@ -16,35 +15,16 @@ pub(crate) const NOT_FOR_KUBE_PROXY: [&str; 2] =
     ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
 
 pub(crate) async fn declared(client: &Client, node_name: Option<&str>) -> Result<Declared, Error> {
-    let both = async {
-        tokio::try_join!(
-            list(client, "/api/v1/services"),
-            list(client, "/apis/discovery.k8s.io/v1/endpointslices")
-        )
-    };
-    let (services, slices) = call("list Services and EndpointSlices", LIMIT, both).await?;
-    Ok(declare(&services, &slices, node_name))
-}
-
-async fn list<T: DeserializeOwned>(client: &Client, path: &str) -> kube::Result<Vec<T>> {
+    let (api, action) = (Rest::new(client.clone(), LIMIT), "list Services and EndpointSlices");
     let selector = NOT_FOR_KUBE_PROXY.map(|label| format!("!{label}")).join(",");
-    let mut options = ListParams::default().labels(&selector).limit(PAGE);
-    let mut items = Vec::new();
-    loop {
-        let request = Request::new(path).list(&options).map_err(kube::Error::BuildRequest)?;
-        let page: Page<T> = client.request(request).await?;
-        items.extend(page.items.into_iter().flatten());
-        if page.metadata.r#continue.is_empty() {
-            return Ok(items);
-        }
-        options.continue_token = Some(page.metadata.r#continue);
-    }
-}
-
-#[derive(Deserialize)]
-struct Page<T> {
-    metadata: Metadata,
-    items: Option<Vec<T>>,
+    let both = async {
+        Ok(tokio::try_join!(
+            api.list(action, "/api/v1/services", &selector),
+            api.list(action, "/apis/discovery.k8s.io/v1/endpointslices", &selector)
+        ))
+    };
+    let (services, slices) = call(action, LIMIT, both).await??;
+    Ok(declare(&services, &slices, node_name))
 }
 
 #[derive(Default, Deserialize)]
@@ -53,7 +33,6 @@ pub(crate) struct Metadata {
     pub namespace: String,
     pub name: String,
     pub labels: BTreeMap<String, String>,
-    r#continue: String,
 }
 
 #[derive(Default, Deserialize)]

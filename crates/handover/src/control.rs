@@ -216,7 +216,23 @@ impl Handover<'_> {
         Ok(Run::new(self, lock, journal, served, report).finish(true))
     }
 
-    fn begin(self, lock: &Lock, to: Mode, order: &Order, is_rollback: bool) -> Result<Report, Error> {
+    /// False if it was aborted first.
+    fn await_turn(&mut self) -> Result<bool, Error> {
+        let mut announced = String::new();
+        while let Some(obstacle) = self.switch.reserve()? {
+            if self.is_abort_asked() {
+                return Ok(false);
+            }
+            if obstacle != announced {
+                (self.on_event)(Event::Notice(&format!("Waiting for {obstacle}.")));
+                announced = obstacle;
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Ok(true)
+    }
+
+    fn begin(mut self, lock: &Lock, to: Mode, order: &Order, is_rollback: bool) -> Result<Report, Error> {
         let start = Instant::now();
         let observation = (self.observe)();
         let proxy = match &observation {
@@ -234,6 +250,7 @@ impl Handover<'_> {
         }
 
         (self.on_event)(Event::Began(Step::Prepare));
+        let observation = observation.restarting_with(self.switch.vet(to)?);
         let assessment = Assessment::read(self.host_root, &observation, &[]);
         let facts = Facts::gather(self.host_root, to, observation, assessment);
         let preflight = judge(&facts, order.waived.clone());
@@ -243,6 +260,16 @@ impl Handover<'_> {
         report.preflight = Some(preflight);
         if verdict != Verdict::Ready {
             return Ok(report.ended(Phase::Blocked, headline));
+        }
+
+        // The way back never waits.
+        if !order.dry_run && !is_rollback && self.switch.reserve()?.is_some() {
+            drop(facts);
+            return match self.await_turn()? {
+                // What was read before the wait is stale.
+                true => self.begin(lock, to, order, is_rollback),
+                false => Ok(report.ended(Phase::RolledBack, "Aborted while it waited for a slot.")),
+            };
         }
 
         let mut assessment = facts.into_assessment();

@@ -26,6 +26,7 @@ pub use control::{Handover, Order, request_abort};
 pub use drain::drain;
 pub use error::Error;
 pub use journal::{Pending, pending};
+pub use measure::so_far as signals_so_far;
 pub use report::{Event, Report, Timing};
 pub use served::{Served, last_served};
 pub use soak::Soak;

@@ -13,7 +13,7 @@ use proxyshift_model::{ConntrackUse, P99, ProbeResult, Reading, SHORTEST_RATE};
 type Buckets = Vec<(f64, u64)>;
 
 /// Latencies since kube-proxy started, and conntrack's losses since the node did.
-pub(crate) fn so_far(latency: Option<Latency>, probes: Vec<ProbeResult>) -> Reading {
+pub fn so_far(latency: Option<Latency>, probes: Vec<ProbeResult>) -> Reading {
     let mut totals = Totals::default();
     for ((kind, _), histogram) in latency.iter().flat_map(|latency| &latency.histograms) {
         totals.add(*kind, &histogram.buckets, &[]);

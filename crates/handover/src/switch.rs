@@ -13,7 +13,7 @@ use nix::{
     sys::signal::{Signal, killpg},
     unistd::Pid,
 };
-use proxyshift_model::{Mode, printable};
+use proxyshift_model::{Mode, StoredConfig, printable};
 use proxyshift_state::StateDir;
 
 use crate::Error;
@@ -21,6 +21,20 @@ use crate::Error;
 pub trait Switch {
     /// Whether it restarts kube-proxy itself. If not, the node is only armed, and cannot go back alone.
     fn acts(&self) -> bool;
+
+    /// Refuses a mode that it cannot bring about. Returns the configuration that kube-proxy would
+    /// start with, where that is not its present one.
+    fn vet(&mut self, _mode: Mode) -> Result<Option<StoredConfig>, Error> {
+        Ok(None)
+    }
+
+    /// Asks for this node's turn. `None` once it has that; else what it waits for.
+    fn reserve(&mut self) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    /// Ends this node's turn.
+    fn release(&mut self) {}
 
     /// Asks for a restart in `mode`, without waiting for it. Returns the pid of a process group
     /// that works on it, which would outlive a crash of ours.

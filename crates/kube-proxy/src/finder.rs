@@ -37,6 +37,16 @@ impl Finder {
         self.look().unwrap_or_else(|reason| (Observation::Unknown(printable(&reason).into_owned()), None))
     }
 
+    /// How many kube-proxies run, where `observation` or the list of processes tells.
+    pub fn count(&self, observation: &Observation) -> Option<usize> {
+        match observation {
+            Observation::Absent => Some(0),
+            Observation::Running(_) => Some(1),
+            Observation::Unknown(_) => Some(find().ok()?.iter().filter(|found| found.is_certain()).count())
+                .filter(|&count| count > 0),
+        }
+    }
+
     /// The API server that kube-proxy is told to use.
     pub fn api_server(&self) -> Option<ApiServer> {
         let found = find().ok()?;

@@ -26,6 +26,14 @@ impl Observation {
     pub fn running_mode(&self) -> Option<Mode> {
         self.proxy().map(|proxy| proxy.mode)
     }
+
+    /// For a switch that gives kube-proxy another configuration than the one that it reads now.
+    pub fn restarting_with(mut self, next: Option<StoredConfig>) -> Observation {
+        if let (Observation::Running(proxy), Some(next)) = (&mut self, next) {
+            proxy.stored = Some(next);
+        }
+        self
+    }
 }
 
 /// A running kube-proxy.

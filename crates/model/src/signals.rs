@@ -22,6 +22,19 @@ pub struct Criteria {
     pub rate_slack: f64,
 }
 
+impl Default for Criteria {
+    fn default() -> Criteria {
+        Criteria {
+            min_samples: 100,
+            latency_ratio: 2.0,
+            latency_slack: Duration::from_millis(500),
+            conntrack_ratio: 2.0,
+            entries_slack: 10_000,
+            rate_slack: 1.0,
+        }
+    }
+}
+
 /// The histogram bucket that holds the 99th percentile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct P99 {
@@ -73,7 +86,7 @@ pub struct Reading {
     pub probes: Vec<ProbeResult>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SignalVerdict {
     Pass,

@@ -10,6 +10,8 @@ use crate::printable;
 pub mod keys {
     pub const REQUEST_ANNOTATION: &str = "proxyshift.dev/request";
     pub const WAIVE_ANNOTATION: &str = "proxyshift.dev/waive";
+    pub const SOAK_ANNOTATION: &str = "proxyshift.dev/soak";
+    pub const AGENT_ANNOTATION: &str = "proxyshift.dev/agent";
     pub const STATUS_ANNOTATION: &str = "proxyshift.dev/status";
     pub const MODE_LABEL: &str = "proxyshift.dev/mode";
     pub const KUBE_PROXY_LABEL: &str = "proxyshift.dev/kube-proxy";
@@ -61,6 +63,9 @@ pub struct Status {
     /// What in the waive annotation named no finding.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiver_error: Option<String>,
+    /// The soak annotation when the request ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub soak: Option<String>,
     #[serde(default)]
     pub summary: Value,
 }
@@ -77,6 +82,7 @@ impl Status {
             finished: None,
             waived: BTreeSet::new(),
             waiver_error: None,
+            soak: None,
             summary: json!({}),
         }
     }
@@ -108,6 +114,7 @@ impl Status {
         let summary = std::mem::take(&mut self.summary);
         self.waived = self.waived.iter().take(48).map(|id| clipped(&printable(id), 40)).collect();
         self.waiver_error = self.waiver_error.map(|error| clipped(&printable(&error), 600));
+        self.soak = self.soak.map(|soak| clipped(&printable(&soak), 40));
         while self.summary_room() < LEAST_SUMMARY && self.message.len() > 16 {
             self.message = clipped(&self.message, self.message.len() / 2);
         }

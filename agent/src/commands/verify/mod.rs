@@ -89,7 +89,13 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
 
 /// For the `verify` request. The summary is short, so that it fits the status annotation.
 pub fn outcome(host: &Host) -> Outcome {
-    let found = verify(host, &Probes::find(host), &host.targets, false);
+    let probes = Probes::find(host);
+    if probes.usable().is_ok() {
+        await_fixtures(host);
+    }
+    let found = verify(host, &probes, &host.targets, false);
+    let reading = proxyshift_handover::signals_so_far(host.finder.observe_with_latency().1, Vec::new());
+    let passed = found.probes.iter().filter(|probe| probe.status == ProbeStatus::Pass).map(ProbeResult::name);
     let phase = match found.verdict {
         Verdict::Fine => Phase::Succeeded,
         Verdict::Wrong => Phase::Failed,
@@ -105,12 +111,16 @@ pub fn outcome(host: &Host) -> Outcome {
         "api_differences": found.api.as_ref().map(|api| api.wrong),
         "probes": ProbeResult::tally(&found.probes),
         "failed_probes": failed.collect::<Vec<_>>(),
+        "passed_probes": passed.collect::<Vec<_>>(),
+        "sync": reading.sync,
+        "programming": reading.programming,
+        "conntrack": reading.conntrack,
     });
     Outcome { phase, message: clipped(&found.message, 1024), summary }
 }
 
 /// On a large or slow node, kube-proxy needs a while for new Services. That is no fault.
-fn await_fixtures(host: &Host) {
+pub fn await_fixtures(host: &Host) {
     let start = Instant::now();
     let is_behind = || {
         rules::verify(host)

@@ -11,6 +11,7 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
+use proxyshift_cluster::FaultKind;
 use proxyshift_kernel::{
     Source,
     conntrack::{self, Statistics},
@@ -48,6 +49,7 @@ impl Collector for Scrape {
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
         self.conntrack(&mut out)?;
         self.kube_proxy(&mut out)?;
+        self.placement(&mut out)?;
         self.programmed(&mut out)?;
         self.residue(&mut out)?;
         self.checks(&mut out)?;
@@ -99,6 +101,16 @@ impl Scrape {
             Some((vec![("ip_family", ip.to_string())], ConstGauge::new(time.as_second())))
         });
         family(out, "last_queued_timestamp_seconds", "When kube-proxy last had a change to sync.", queued)
+    }
+
+    fn placement(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let count = self.view.record.kube_proxies.map(|count| (vec![], gauge(count as u64)));
+        family(out, "kube_proxy_processes", "How many kube-proxies run on this node.", count)?;
+        let Some(faults) = self.view.split.get().map(|split| split.faults()) else { return Ok(()) };
+        let series = FaultKind::ALL.map(|kind| {
+            (vec![("fault", kind.as_str().into())], gauge(faults.iter().any(|fault| fault.kind == kind)))
+        });
+        family(out, "split_fault", "1 for each fault in the split of kube-proxy's DaemonSet.", series)
     }
 
     fn programmed(&self, out: &mut DescriptorEncoder) -> fmt::Result {

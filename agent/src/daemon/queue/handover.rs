@@ -1,7 +1,7 @@
 //! The requests that the runner runs, and how an abort gets through to them.
 
 use proxyshift_handover::{pending, request_abort};
-use proxyshift_model::{Action, Phase, Request, Status, clipped, printable};
+use proxyshift_model::{Action, Phase, Request, Status, clipped, keys, printable};
 use proxyshift_state::Error;
 use serde_json::json;
 use tracing::warn;
@@ -13,6 +13,7 @@ use crate::{
         Attempt, Outcome, ended,
         handover::{self, Course, Task},
     },
+    soaking,
 };
 
 const LONGEST_NOTICES: usize = 2000;
@@ -87,6 +88,13 @@ impl Queue<'_> {
         if gives_way && course.is_none() {
             return Some(Attempt::Done(withdrawn()));
         }
+        let soak = match status.soak.as_deref().map(soaking::period).transpose() {
+            Err(problem) if request.action == Action::Migrate && course.is_none() => {
+                let message = format!("{} is no duration such as 10m: {problem}", keys::SOAK_ANNOTATION);
+                return Some(Attempt::Done(ended(Phase::Rejected, message)));
+            }
+            soak => soak.unwrap_or_default(),
+        };
         let aborts = request.action == Action::Abort;
         let lock = match self.host.state.lock() {
             Ok(lock) if !runner.is_running() => lock,
@@ -100,7 +108,7 @@ impl Queue<'_> {
         };
         let interrupted = self.interrupted.take_if(|_| aborts);
         let task = Task { request, waived: status.waived.clone(), room, course, interrupted };
-        runner.start(lock, move |node, lock| handover::run(node, lock, task));
+        runner.start(lock, soak, move |node, lock| handover::run(node, lock, task));
         if gives_way {
             runner.abort();
         }

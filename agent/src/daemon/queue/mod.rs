@@ -55,7 +55,10 @@ impl<'a> Queue<'a> {
         };
         let interrupted = ledger.latest().is_some_and(|status| !status.phase.is_final());
         let preface = interrupted.then(|| "Resumed after the agent restarted. ".to_owned());
-        view.send_modify(|view| view.status = ledger.latest().cloned());
+        view.send_modify(|view| {
+            view.status = ledger.latest().cloned();
+            ledger.all().iter().for_each(|status| view.remember(status));
+        });
         Queue {
             host,
             view,
@@ -108,10 +111,13 @@ impl<'a> Queue<'a> {
         true
     }
 
-    /// Until the Node has been seen, a resumed request keeps the waivers that it had.
+    /// Until the Node has been seen, a resumed request keeps the waivers and the soak that it had.
     fn with_waivers(&self, status: Status) -> Status {
-        match self.view.borrow().waivers.clone() {
-            Some(Waivers { ids, error }) => Status { waived: ids, waiver_error: error, ..status },
+        let view = self.view.borrow();
+        match view.waivers.clone() {
+            Some(Waivers { ids, error }) => {
+                Status { waived: ids, waiver_error: error, soak: view.soak.clone(), ..status }
+            }
             None => status,
         }
     }
@@ -152,6 +158,10 @@ impl<'a> Queue<'a> {
         let waivers = Waivers { ids: status.waived.clone(), error: status.waiver_error.clone() };
         let room = status.summary_room().saturating_sub(SPARE_BYTES);
         let attempt = match status.request.parse::<Request>() {
+            Ok(request) if self.host.observe_only && request.action.changes_node() => Attempt::Done(ended(
+                Phase::Blocked,
+                format!("The agent runs with --observe-only, so it refuses {}.", request.action),
+            )),
             Ok(request) if is_handover(request.action) => {
                 match self.hand_over(&status, request, room, runner) {
                     Some(attempt) => attempt,
@@ -191,6 +201,7 @@ impl<'a> Queue<'a> {
             *view.requests.entry((action, status.phase)).or_default() += 1;
             let message = format!("{}: {}", status.request, status.message);
             view.announce(status.phase != Phase::Succeeded, format!("Request{}", status.phase), message);
+            view.remember(&status);
             view.status = Some(status);
         });
     }

@@ -112,6 +112,7 @@ impl<'a, 'l> Run<'a, 'l> {
         }
         let (node, report) = (self.node, self.report.ended(phase, message));
         drop(self.responder);
+        node.switch.release();
         if self.journal.is_rollback { report } else { node.judge(self.lock, report) }
     }
 

@@ -1,10 +1,15 @@
 //! How this node's kube-proxy gets restarted. It comes from the command line, never from a request.
 
+mod in_cluster;
+mod label;
+mod slot;
+
 use std::{cell::LazyCell, sync::atomic::AtomicBool, time::Duration};
 
 use proxyshift_handover::{Event, Exec, Handover, Soak, Switch, Wait};
 
 use crate::{
+    commands::verify::await_fixtures,
     host::Host,
     probing::{Probes, Targets},
 };
@@ -27,6 +32,10 @@ pub struct Switching {
 }
 
 impl Switching {
+    pub fn has_command(&self) -> bool {
+        self.exec.is_some()
+    }
+
     pub fn with_handover<T>(
         &self,
         host: &Host,
@@ -35,13 +44,18 @@ impl Switching {
         on_event: &dyn Fn(Event<'_>),
         work: impl FnOnce(Handover<'_>) -> T,
     ) -> T {
-        let mut switch: Box<dyn Switch> = match &self.exec {
-            Some(command) => Box::new(Exec::new(command, &host.state)),
-            None => Box::new(Wait),
-        };
+        let mut switch: Box<dyn Switch> =
+            match self.exec.as_ref().map(|command| Exec::new(command, &host.state)) {
+                exec if host.api.takes_requests => Box::new(in_cluster::InCluster::new(host, exec, on_event)),
+                Some(exec) => Box::new(exec),
+                None => Box::new(Wait),
+            };
         // Looked up once, so that later probes need no API.
         let probes = LazyCell::new(|| {
             let probes = Probes::find(host);
+            if probes.usable().is_ok() && matches!(proxyshift_handover::pending(&host.state), Ok(None)) {
+                await_fixtures(host);
+            }
             if probes.expire_within(self.timeout + soak.map_or(Duration::ZERO, |soak| soak.period)) {
                 on_event(Event::Notice(
                     "Caution: the fixtures may expire before this ends, and their probes are then skipped.",

@@ -1,0 +1,97 @@
+//! Restarts kube-proxy by moving the node to the other DaemonSet.
+
+use std::time::{Duration, Instant};
+
+use proxyshift_cluster::{FaultKind, Report, Split};
+use proxyshift_handover::{Error, Switch, pending};
+use proxyshift_model::{Mode, StoredConfig, keys::KUBE_PROXY_LABEL};
+use tracing::{info, warn};
+
+use crate::{api::NodeApi, host::Host};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+pub struct Label<'a> {
+    host: &'a Host,
+    api: NodeApi,
+    /// A flip that the API has not confirmed, and when to try it next.
+    due: Option<(Mode, Instant)>,
+}
+
+impl<'a> Label<'a> {
+    /// `None` if the cluster is not split.
+    pub fn find(host: &'a Host) -> anyhow::Result<Option<Label<'a>>> {
+        let api = NodeApi::open(host)?;
+        let split = api.block_on(host.split.refresh(&api.rest))?;
+        Ok(split.map(|_| Label { host, api, due: None }))
+    }
+
+    /// The outer error is the API's, and the inner one a refusal.
+    fn flip(&self, mode: Mode) -> Result<Result<(), String>, proxyshift_cluster::Error> {
+        // A node whose move has failed is better off with its old DaemonSet, however late that starts.
+        let going_back = matches!(pending(&self.host.state), Ok(Some(handover)) if handover.from == mode);
+        self.api.block_on(async {
+            if !going_back
+                && let Err(why) = is_open(self.host.split.refresh(&self.api.rest).await?.as_deref(), mode)
+            {
+                return Ok(Err(why));
+            }
+            let node = self.api.rest.node(&self.api.node);
+            let Some(state) = node.read().await? else { return Ok(Err("the Node is gone".to_owned())) };
+            let labels = [(KUBE_PROXY_LABEL, Some(mode.to_string()))].into();
+            node.publish(&Report { labels, ..Report::default() }, &state).await.map(|_| Ok(()))
+        })
+    }
+}
+
+impl Switch for Label<'_> {
+    fn acts(&self) -> bool {
+        true
+    }
+
+    fn vet(&mut self, mode: Mode) -> Result<Option<StoredConfig>, Error> {
+        let split = self.host.split.get();
+        is_open(split.as_deref(), mode).map_err(Error::Refused)?;
+        let node = self.api.block_on(self.api.rest.node(&self.api.node).read());
+        let node = node.map_err(|error| Error::Unchecked(error.to_string()))?;
+        let label = node.as_ref().and_then(|node| node.labels.get(KUBE_PROXY_LABEL));
+        if split.is_some_and(|split| split.serving(label.map(String::as_str)) == split.running(mode)) {
+            return Err(Error::Refused(format!(
+                "this node's DaemonSet already names {mode} mode, so no flip of its label would restart kube-proxy"
+            )));
+        }
+        Ok(self.host.split.config_for(mode))
+    }
+
+    fn request(&mut self, mode: Mode) -> Result<Option<i32>, Error> {
+        self.due = Some((mode, Instant::now()));
+        self.is_done().map(|_| None)
+    }
+
+    fn is_done(&mut self) -> Result<bool, Error> {
+        if let Some((mode, _)) = self.due.take_if(|(_, at)| *at <= Instant::now()) {
+            match self.flip(mode) {
+                Ok(Ok(())) => info!(%mode, "set the label {KUBE_PROXY_LABEL}"),
+                Ok(Err(why)) => return Err(Error::Failed(why)),
+                Err(error) if error.is_transient() => {
+                    warn!(%error, "cannot set the label yet");
+                    self.due = Some((mode, Instant::now() + RETRY));
+                }
+                Err(error) => return Err(Error::Failed(error.to_string())),
+            }
+        }
+        Ok(self.due.is_none())
+    }
+}
+
+/// Whether a flip would leave the node with one kube-proxy, in `mode`.
+fn is_open(split: Option<&Split>, mode: Mode) -> Result<(), String> {
+    let split = split.ok_or("kube-proxy's DaemonSet is no longer split")?;
+    // After an upgrade the stock image is the newer one, and no reason to keep a node from going back.
+    let to_second = split.second.as_ref().is_some_and(|(second, _)| *second == mode);
+    if let Some(fault) = split.faults().into_iter().find(|fault| to_second || fault.kind != FaultKind::Images)
+    {
+        return Err(format!("the split is not whole: {}. See `kubectl proxyshift status`", fault.detail));
+    }
+    split.running(mode).map(drop).ok_or(format!("neither of kube-proxy's DaemonSets runs {mode} mode"))
+}

@@ -1,0 +1,114 @@
+//! Where one node stands.
+
+use jiff::Timestamp;
+use proxyshift_model::{Action, Mode, NodeRecord, Phase, Request, Severity, Verdict};
+use serde::Serialize;
+
+use super::{
+    document::Tone,
+    measures::{Grade, Sample},
+};
+use crate::fleet::{Agent, Node};
+
+/// The gravest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Failed,
+    RolledBack,
+    Regressed,
+    Blocked,
+    StaleAgent,
+    NoAgent,
+    Moving,
+    NotMoved,
+    /// In the mode, with no move on record: a new node, say.
+    Unrecorded,
+    NoKubeProxy,
+    Moved,
+}
+
+impl Outcome {
+    /// Follows a number.
+    pub fn label(self) -> &'static str {
+        match self {
+            Outcome::Failed => "failed",
+            Outcome::RolledBack => "rolled back",
+            Outcome::Regressed => "regressed",
+            Outcome::Blocked => "blocked",
+            Outcome::StaleAgent => "with a stale agent",
+            Outcome::NoAgent => "without an agent",
+            Outcome::Moving => "moving",
+            Outcome::NotMoved => "not moved",
+            Outcome::Unrecorded => "with no move on record",
+            Outcome::NoKubeProxy => "without kube-proxy",
+            Outcome::Moved => "moved",
+        }
+    }
+
+    pub fn tone(self) -> Tone {
+        match self {
+            Outcome::Failed | Outcome::RolledBack | Outcome::Regressed => Tone::Bad,
+            Outcome::NoKubeProxy => Tone::Plain,
+            Outcome::Moved => Tone::Good,
+            _ => Tone::Open,
+        }
+    }
+
+    /// With the reason.
+    pub fn of(
+        node: &Node,
+        record: &NodeRecord,
+        samples: &[Sample],
+        to: Mode,
+        now: Timestamp,
+    ) -> (Outcome, String) {
+        let mode = node.mode();
+        let seen = mode.map_or("no mode".to_owned(), |mode| format!("{mode} mode"));
+        match node.agent(now) {
+            Agent::None => return (Outcome::NoAgent, "Its mode is unknown.".into()),
+            Agent::Stale => return (Outcome::StaleAgent, format!("It last showed {seen}.")),
+            Agent::Live => {}
+        }
+        let is_move =
+            |request: Request| matches!(request.action, Action::Migrate | Action::Rollback | Action::Abort);
+        let request = node.status().filter(|status| status.request.parse().is_ok_and(is_move));
+        let moved =
+            record.moved.as_ref().filter(|moved| [moved.summary.from, moved.summary.to].contains(&to));
+        let in_phase = |phase| request.as_ref().filter(|status| status.phase == phase);
+        if let Some(status) = in_phase(Phase::Running) {
+            return (Outcome::Moving, format!("At step {}.", status.step));
+        }
+        if let Some(moved) = moved.filter(|moved| moved.phase == Phase::Failed) {
+            return (Outcome::Failed, moved.message.clone());
+        }
+        if mode == Some(to) {
+            let failures = samples.iter().filter(|sample| sample.grade == Grade::Failed);
+            return match Vec::from_iter(failures.map(|sample| &*sample.name)).join(", ") {
+                names if !names.is_empty() => (Outcome::Regressed, format!("In {names}.")),
+                _ if moved.is_some_and(|moved| moved.summary.to == to) => (Outcome::Moved, String::new()),
+                _ => (Outcome::Unrecorded, format!("It runs {seen}; there is nothing to compare it with.")),
+            };
+        }
+        let blockers = record.findings.iter().filter(|finding| finding.status == Severity::Block);
+        let blockers = Vec::from_iter(blockers.map(|finding| &*finding.id)).join(", ");
+        match (in_phase(Phase::Failed), in_phase(Phase::Blocked), moved) {
+            (Some(status), ..) => (Outcome::Failed, status.message.clone()),
+            (_, Some(status), _) => (Outcome::Blocked, status.message.clone()),
+            (.., Some(_)) if mode.is_none() => {
+                (Outcome::Failed, "No kube-proxy shows its mode since the move.".into())
+            }
+            (.., Some(moved)) if moved.phase == Phase::RolledBack || moved.summary.from == to => {
+                (Outcome::RolledBack, moved.message.clone())
+            }
+            (.., Some(_)) => (Outcome::RolledBack, format!("It runs {seen} again.")),
+            _ if node.verdict() == Some(Verdict::NotApplicable) => {
+                (Outcome::NoKubeProxy, "Something else serves its Services.".into())
+            }
+            _ if to == Mode::Nftables && !blockers.is_empty() => {
+                (Outcome::Blocked, format!("By {blockers}."))
+            }
+            _ => (Outcome::NotMoved, format!("It shows {seen}.")),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! kubectl's own flags for choosing a cluster.
+
+use std::{path::PathBuf, process::Command, time::Duration};
+
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use proxyshift_cluster::{Error, Rest};
+
+#[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "Global options")]
+pub struct Connection {
+    /// The kubeconfig file to use
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+
+    /// The kubeconfig cluster to use
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster: Option<String>,
+
+    /// The kubeconfig user to use
+    #[arg(long, global = true, value_name = "NAME")]
+    user: Option<String>,
+
+    /// The user to impersonate
+    #[arg(long = "as", global = true, value_name = "USER")]
+    impersonate: Option<String>,
+
+    /// The agents' namespace [default: wherever their DaemonSet is]
+    #[arg(short, long, global = true, value_name = "NAME")]
+    pub namespace: Option<String>,
+
+    /// How long to wait for each answer of the API server
+    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = crate::cli::duration)]
+    request_timeout: Duration,
+}
+
+impl Connection {
+    /// Sends nothing yet.
+    pub async fn open(&self) -> Result<Rest, Error> {
+        let Connection { context, cluster, user, .. } = self.clone();
+        let is_default = self.kubeconfig.is_none() && context.is_none();
+        let options = KubeConfigOptions { context, cluster, user };
+        let mut config = match self.read() {
+            Ok(file) => Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?,
+            // As kubectl does in a pod.
+            Err(error) => Config::incluster().ok().filter(|_| is_default).ok_or(error)?,
+        };
+        config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
+        // As with kubectl, 0 is no limit.
+        let limit = Some(self.request_timeout).filter(|limit| !limit.is_zero());
+        Ok(Rest::new(Client::try_from(config).map_err(unusable)?, limit.unwrap_or(Duration::from_secs(86_400))))
+    }
+
+    pub fn read(&self) -> Result<Kubeconfig, Error> {
+        self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(unusable)
+    }
+
+    /// `kubectl`, for the same cluster.
+    pub fn kubectl(&self) -> Command {
+        let mut command = Command::new("kubectl");
+        let flags = [("context", &self.context), ("cluster", &self.cluster), ("user", &self.user), ("as", &self.impersonate)];
+        command.args(flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))));
+        command.envs(self.kubeconfig.iter().map(|file| ("KUBECONFIG", file)));
+        command
+    }
+
+    /// `helm`, for the same cluster. `None` if a flag was given that Helm has no match for.
+    pub fn helm(&self) -> Option<Command> {
+        let mut command = Command::new("helm");
+        command.args(self.context.iter().map(|name| format!("--kube-context={name}")));
+        command.args(self.impersonate.iter().map(|name| format!("--kube-as-user={name}")));
+        command.envs(self.kubeconfig.iter().map(|file| ("KUBECONFIG", file)));
+        (self.cluster.is_none() && self.user.is_none()).then_some(command)
+    }
+}
+
+fn unusable(error: impl ToString) -> Error {
+    Error::Kubeconfig(error.to_string())
+}
