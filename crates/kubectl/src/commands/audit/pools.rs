@@ -3,11 +3,11 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use jiff::Timestamp;
-use proxyshift_model::{Mode, Release, Severity, counted};
+use proxyshift_model::{Mode, Raised, Release, Severity, Verdict, counted};
 use serde::Serialize;
 
 use super::check::{Answer, State};
-use crate::fleet::{Agent, Fleet, Node, Selection, some_of};
+use crate::fleet::{Agent, Fleet, Node, Selection};
 
 /// kube-proxy refuses nftables mode on an older one.
 const OLDEST_KERNEL: Release = Release::new(5, 13, 0);
@@ -64,11 +64,9 @@ impl Pool {
 
     fn take_live(&mut self, node: &Node) {
         node.mode().into_iter().for_each(|mode| *self.modes.entry(mode).or_default() += 1);
-        let (name, record) = (node.name().to_owned(), node.record());
-        if record == Default::default() {
-            self.unchecked.push(name.clone());
-        }
-        for raised in record.findings {
+        let name = node.name().to_owned();
+        let Some(findings) = findings_of(node) else { return self.unchecked.push(name) };
+        for raised in findings {
             match self
                 .findings
                 .iter_mut()
@@ -93,6 +91,13 @@ impl Pool {
     pub fn checked(&self) -> usize {
         self.live() - self.unchecked.len()
     }
+}
+
+/// `None` until its agent has run the checks and recorded them.
+pub fn findings_of(node: &Node) -> Option<Vec<Raised>> {
+    let record = Some(node.record()).filter(|record| *record != Default::default())?;
+    let has_verdict = node.verdict().is_some_and(|verdict| verdict != Verdict::Unknown);
+    Some(record.findings).filter(|findings| has_verdict || !findings.is_empty())
 }
 
 /// `2 ipvs, 1 nftables, 1 unknown`
@@ -138,7 +143,8 @@ pub fn answer(pools: &[Pool]) -> Answer {
         (old.len(), "with too old a kernel"),
     ]);
     let lines = findings.iter().map(|(pool, Finding { id, status, summary, nodes })| {
-        format!("{status} {id}, pool {pool} ({}): {summary}", some_of(nodes))
+        let nodes = if let [only] = &**nodes { only.clone() } else { counted(nodes.len(), "node") };
+        format!("{status} {id} on {nodes} in pool {pool}: {summary}")
     });
     let answer = Answer::new(status, format!("{}: {counts}", counted(nodes, "node")))
         .group("old-kernel", "nftables mode needs Linux 5.13", old)
@@ -153,7 +159,7 @@ pub fn answer(pools: &[Pool]) -> Answer {
 
 #[cfg(test)]
 pub mod tests {
-    use proxyshift_model::{NodeRecord, Raised, keys};
+    use proxyshift_model::{NodeRecord, keys};
     use serde_json::json;
 
     use super::*;
@@ -164,7 +170,8 @@ pub mod tests {
     pub fn node(name: &str, kernel: &str, age: Option<i64>, mode: &str, record: &NodeRecord) -> Node {
         let beat = age.map(|age| NOW - jiff::SignedDuration::from_mins(age));
         let record = NodeRecord { version: "1".into(), ..record.clone() }.to_annotation();
-        let conditions = [json!({"type": keys::BLOCKED_CONDITION, "lastHeartbeatTime": beat})];
+        let conditions =
+            [json!({"type": keys::BLOCKED_CONDITION, "reason": "MigrationReady", "lastHeartbeatTime": beat})];
         serde_json::from_value(json!({
             "metadata": {"name": name, "labels": {keys::MODE_LABEL: mode}, "annotations": {keys::AGENT_ANNOTATION: record}},
             "status": {"nodeInfo": {"kernelVersion": kernel}, "conditions": conditions},
@@ -188,7 +195,7 @@ pub mod tests {
                 &raised,
                 State::Attention,
                 "1 ipvs",
-                "findings: block policy, pool p (a): drops",
+                "findings: block policy on a in pool p: drops",
             ),
         ] {
             let pools = [Pool::of("p", &[&node("a", kernel, age, "ipvs", record)], NOW)];

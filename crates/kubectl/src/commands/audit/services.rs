@@ -120,7 +120,7 @@ fn has_loopback(config: &ProxyConfig) -> bool {
     config.localhost_node_ports && (ranges.is_empty() || ranges.iter().any(covers))
 }
 
-/// Where the declared mode is unknown, the agents' modes stand in, or else both old ones.
+/// Where the declared mode is unknown, the agents' modes stand in if every node has one, or else both old ones.
 pub fn cases(sources: Option<&[Source]>, pools: Option<&[Pool]>, is_replaced: bool) -> Cases {
     let known = |source: &Source| source.mode.zip(source.config.clone());
     let is_guess = sources.is_none_or(|all| {
@@ -132,7 +132,9 @@ pub fn cases(sources: Option<&[Source]>, pools: Option<&[Pool]>, is_replaced: bo
     if is_guess {
         let seen =
             BTreeSet::from_iter(pools.into_iter().flatten().flat_map(|pool| pool.modes.keys().copied()));
-        let modes = if seen.is_empty() { [Mode::Iptables, Mode::Ipvs].into() } else { seen };
+        let all_seen =
+            pools.into_iter().flatten().all(|pool| pool.modes.values().sum::<usize>() == pool.nodes);
+        let modes = if all_seen && !seen.is_empty() { seen } else { [Mode::Iptables, Mode::Ipvs].into() };
         running.extend(modes.into_iter().map(|mode| (mode, ProxyConfig::default())));
     }
     running.retain(|(mode, _)| *mode != Mode::Nftables);

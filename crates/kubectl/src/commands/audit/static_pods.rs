@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::{
     check::{Answer, State},
     objects::{Pod, items},
+    pools::findings_of,
 };
 use crate::fleet::{Agent, Node};
 
@@ -57,11 +58,8 @@ impl Seen {
     }
 
     fn take_node(&mut self, node: &Node, now: Timestamp) {
-        let record = Some(node.record())
-            .filter(|record| node.agent(now) == Agent::Live && *record != Default::default());
-        match record.map(|record| {
-            record.findings.iter().find(|raised| raised.id == FINDING).map(|raised| raised.status)
-        }) {
+        let findings = findings_of(node).filter(|_| node.agent(now) == Agent::Live);
+        match findings.map(|all| all.iter().find(|raised| raised.id == FINDING).map(|raised| raised.status)) {
             Some(None) => {}
             None | Some(Some(Severity::Unknown)) => self.unread = self.unread.map(|unread| unread + 1),
             Some(Some(_)) => self.raised.push(node.name().to_owned()),
@@ -69,11 +67,8 @@ impl Seen {
     }
 
     fn answer(self) -> Answer {
-        let mirrors = format!(
-            "{} of {} refer to API objects",
-            self.referring.len(),
-            counted(self.mirrors, "mirror pod")
-        );
+        let mirrors =
+            format!("API references in {} of {}", self.referring.len(), counted(self.mirrors, "mirror pod"));
         let files = match (self.raised.len(), self.unread) {
             (0, Some(0)) => "agents found none in the files".to_owned(),
             (0, Some(unread)) => format!("no agent has read the files of {}", counted(unread, "node")),
@@ -84,7 +79,7 @@ impl Seen {
         match (self.referring.is_empty() && self.raised.is_empty(), self.unread) {
             (true, Some(0)) => Answer::new(State::Ok, summary),
             (true, _) => Answer::new(State::Unknown, summary)
-                .advice("Most static pods that do so have no mirror pod: only an agent, or proxyshift check, sees them."),
+                .advice("One that refers to an API object seldom has a mirror pod. An agent, or proxyshift check, finds it."),
             (false, _) => Answer::new(State::Attention, summary)
                 .group("mirror-pods", "Mirror pods", self.referring)
                 .group("nodes", "Nodes where proxyshift check names the files", self.raised)

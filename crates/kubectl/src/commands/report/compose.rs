@@ -14,13 +14,12 @@ use super::{
     outcome::Outcome,
     review::{PoolReview, Review, exceptions_text, gaps_text},
 };
-use crate::{
-    commands::audit::pools::{Finding, modes_text, tally},
-    fleet::some_of,
-};
+use crate::commands::audit::pools::{Finding, modes_text, tally};
 
 /// For each outcome.
 const REASONS_SHOWN: usize = 10;
+/// A provider's node names are long.
+const NAMES_SHOWN: usize = 3;
 const LEGEND: &str = "Before and After are the worst node's: one that failed, or else the one with the highest \
     figure. Not enough data is not a pass: latencies and rates need a soak under load, and probes need the \
     fixtures of verify. Modes and findings are as live agents show them now; the rest is from each node's last move.";
@@ -56,7 +55,12 @@ fn time(time: Timestamp) -> String {
 }
 
 fn names<T: AsRef<str>>(names: &[T], all: bool) -> String {
-    if all { Vec::from_iter(names.iter().map(AsRef::as_ref)).join(", ") } else { some_of(names) }
+    let shown = if all { names.len() } else { names.len().min(NAMES_SHOWN) };
+    let list = Vec::from_iter(names[..shown].iter().map(AsRef::as_ref)).join(", ");
+    match names.len() - shown {
+        0 => list,
+        more => format!("{list} and {more} more"),
+    }
 }
 
 fn overview(review: &PoolReview) -> Vec<Cell> {

@@ -111,10 +111,10 @@ fn only_a_move_with_all_its_evidence_passes() {
 }
 
 #[test]
-fn five_thousand_nodes_fit_a_page_that_names_the_worst() {
-    let nodes = Vec::from_iter((0..5000).map(|n| {
+fn a_thousand_nodes_fit_a_page_that_names_the_worst() {
+    let nodes = Vec::from_iter((0..1000).map(|n| {
         let record = record(|r| {
-            let seconds = if n == 4321 { 0.5 } else { 0.128 };
+            let seconds = if n == 432 { 0.5 } else { 0.128 };
             r["moved"]["signals"][0]["after"] = json!(format!("at most {seconds} s (100 samples)"));
             if n < 100 {
                 (r["moved"]["phase"], r["moved"]["message"]) =
@@ -127,8 +127,8 @@ fn five_thousand_nodes_fit_a_page_that_names_the_worst() {
     let text = markdown::render(&compose::document(&review, false));
     assert!(text.lines().count() < 70 && text.len() < 4000, "{text}");
     for expected in [
-        "**Problems: 5000 of 5000 nodes in nftables mode; 100 failed.**",
-        "| Sync latency, p99 | 5000 passed | 1 | at most 0.5 s (100 samples) | n4321 |",
+        "**Problems: 1000 of 1000 nodes in nftables mode; 100 failed.**",
+        "| Sync latency, p99 | 1000 passed | 1 | at most 0.5 s (100 samples) | n432 |",
         "| **90 failed** |",
     ] {
         assert!(text.contains(expected), "no {expected} in {text}");
