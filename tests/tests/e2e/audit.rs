@@ -188,6 +188,7 @@ fn report_shows_what_a_real_agent_recorded() {
     let _agent = start(&deploy(&lab), &format!("--exec 'sh {}'", script.display()));
     assert_eq!(lab.api.ask_agent("migrate")["phase"], "Succeeded");
     shows("Not fully proven: 1 of 1 node in nftables mode; 1 without proof by probes");
+    shows("with 1 of 1 node checked");
     shows("| Parity of routes | 1 passed |");
     shows("| Conntrack entries | 1 passed |");
     shows("| Sync latency, p99 | **1 with not enough data** |");
