@@ -102,7 +102,7 @@ fn bench(bench: &proxyshift_lab::Bench) -> Result<()> {
         bench.run();
         return Ok(());
     }
-    finish(cargo("build").args(["--release", "--bin=proxyshift"]))?;
+    finish(cargo("build").args(["--release", "--bin=proxyshift", "--bin=kubectl-proxyshift"]))?;
     let lab = env::current_exe()?;
     let release = lab.with_file_name("../release/proxyshift").canonicalize()?;
     finish(Command::new(lab).args(env::args_os().skip(1)).env("PROXYSHIFT_BIN", release))

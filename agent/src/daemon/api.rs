@@ -165,17 +165,18 @@ impl Link {
     }
 }
 
-/// Asks only while the cluster is known to be split or the node has the label, so that an agent
-/// outside a migration makes no call but its watch.
+/// After the first time, it asks only while the cluster is split or the node has the label, so that
+/// an agent outside a migration makes no call but its watch.
 async fn follow_split(
     api: &Rest,
     known: &KnownSplit,
     mut node: watch::Receiver<Option<NodeState>>,
 ) -> Infallible {
     let label = |node: &Option<NodeState>| node.as_ref()?.labels.get(keys::KUBE_PROXY_LABEL).cloned();
+    let mut is_first = true;
     loop {
         let seen = label(&node.borrow());
-        if (seen.is_some() || known.get().is_some())
+        if (std::mem::take(&mut is_first) || seen.is_some() || known.get().is_some())
             && let Err(error) = known.refresh(api).await
         {
             warn!(error = %printable(&error.to_string()), "cannot read kube-proxy's DaemonSets");

@@ -67,8 +67,18 @@ impl Rest {
         path: &str,
         labels: &str,
     ) -> Result<Vec<T>, Error> {
-        let mut items = Vec::new();
-        self.each(action, path, labels, |item| items.push(item)).await.map(|_| items)
+        self.list_where(action, path, labels, "").await
+    }
+
+    pub async fn list_where<T: DeserializeOwned>(
+        &self,
+        action: &'static str,
+        path: &str,
+        labels: &str,
+        fields: &str,
+    ) -> Result<Vec<T>, Error> {
+        let (mut items, options) = (Vec::new(), ListParams::default().labels(labels).fields(fields));
+        self.pages(action, path, options, |item| items.push(item)).await.map(|_| items)
     }
 
     /// Holds one page at a time. Returns the version to watch from.
@@ -77,9 +87,19 @@ impl Rest {
         action: &'static str,
         path: &str,
         labels: &str,
+        take: impl FnMut(T),
+    ) -> Result<String, Error> {
+        self.pages(action, path, ListParams::default().labels(labels), take).await
+    }
+
+    async fn pages<T: DeserializeOwned>(
+        &self,
+        action: &'static str,
+        path: &str,
+        options: ListParams,
         mut take: impl FnMut(T),
     ) -> Result<String, Error> {
-        let mut options = ListParams::default().labels(labels).limit(PAGE);
+        let mut options = options.limit(PAGE);
         loop {
             let request = kube::core::Request::new(path).list(&options).map_err(kube::Error::BuildRequest);
             let page: Page<T> =

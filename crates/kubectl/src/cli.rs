@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
+use proxyshift_terminal::Page;
 
 use crate::{commands::*, connection::Connection, exit::Exit, output::Format};
 
@@ -27,7 +28,15 @@ pub struct Cli {
     command: Command,
 
     /// json and yaml print one object, with "schema": 1. markdown and html are for report
-    #[arg(short, long, global = true, value_enum, value_name = "FORMAT", default_value_t, ignore_case = true)]
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_enum,
+        value_name = "FORMAT",
+        default_value_t,
+        ignore_case = true
+    )]
     #[arg(help_heading = "Global options")]
     output: Format,
 
@@ -39,11 +48,33 @@ pub struct Cli {
 enum Command {
     /// Say which mode clusters run, and what a move or an upgrade would change. Needs no agent
     Audit(audit::Args),
+    /// Show each node's mode, verdict, residue and request, and any drift
+    Status(status::Args),
+    /// Give a mode a DaemonSet and ConfigMap of its own, or repair them. Restarts nothing
+    Prepare(prepare::Args),
+    /// Check the nodes, move a canary, soak it, and move the rest in widening batches. Run again, it resumes
+    Rollout(rollout::Args),
+    /// Have nodes compare their rules with the API, and send real traffic through them
+    Verify(verify::Args),
+    /// Move nodes back to the mode that they had before
+    Rollback(rollback::Args),
+    /// Go back to one stock DaemonSet, in the mode that every node now runs
+    Finalize(finalize::Args),
+    /// Remove the agents, and every label, annotation and condition of ours
+    Uninstall(uninstall::Args),
+    /// Print a shell's completion script
+    #[command(after_help = completion::EXAMPLES)]
+    Completion(completion::Args),
     /// Write a move's evidence for a change review, as Markdown or one HTML page
     Report(report::Args),
 }
 
 pub fn run() -> Exit {
+    let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    if words.next().is_some_and(|program| program.contains(completion::KUBECTL_HOOK)) {
+        Page::verbatim(completion::for_kubectl(Cli::command(), &Vec::from_iter(words))).show();
+        return Exit::Done;
+    }
     let Cli { command, output: format, connection } = Cli::parse();
     if matches!(format, Format::Markdown | Format::Html) && !matches!(command, Command::Report(_)) {
         Cli::command().error(ErrorKind::InvalidValue, "only report prints markdown and html").exit();
@@ -51,6 +82,17 @@ pub fn run() -> Exit {
     let work = async {
         match command {
             Command::Audit(args) => audit::run(&connection, &args, format).await,
+            Command::Status(args) => status::run(&connection, &args, format).await,
+            Command::Prepare(args) => prepare::run(&connection, &args, format).await,
+            Command::Rollout(args) => rollout::run(&connection, &args, format).await,
+            Command::Verify(args) => verify::run(&connection, &args, format).await,
+            Command::Rollback(args) => rollback::run(&connection, &args, format).await,
+            Command::Finalize(args) => finalize::run(&connection, &args, format).await,
+            Command::Uninstall(args) => uninstall::run(&connection, &args, format).await,
+            Command::Completion(args) => {
+                completion::run(Cli::command(), &args);
+                Ok(Exit::Done)
+            }
             Command::Report(args) => report::run(&connection, &args, format).await,
         }
     };
@@ -69,7 +111,9 @@ pub fn run() -> Exit {
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
-        Ok(period) if period > Duration::from_secs(7 * 24 * 3600) => Err("it must be at most 7 days".to_owned()),
+        Ok(period) if period > Duration::from_secs(7 * 24 * 3600) => {
+            Err("it must be at most 7 days".to_owned())
+        }
         parsed => parsed.map_err(|error| error.to_string()),
     }
 }

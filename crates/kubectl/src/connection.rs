@@ -54,7 +54,10 @@ impl Connection {
         config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
         // As with kubectl, 0 is no limit.
         let limit = Some(self.request_timeout).filter(|limit| !limit.is_zero());
-        Ok(Rest::new(Client::try_from(config).map_err(unusable)?, limit.unwrap_or(Duration::from_secs(86_400))))
+        Ok(Rest::new(
+            Client::try_from(config).map_err(unusable)?,
+            limit.unwrap_or(Duration::from_secs(86_400)),
+        ))
     }
 
     pub fn read(&self) -> Result<Kubeconfig, Error> {
@@ -64,8 +67,15 @@ impl Connection {
     /// `kubectl`, for the same cluster.
     pub fn kubectl(&self) -> Command {
         let mut command = Command::new("kubectl");
-        let flags = [("context", &self.context), ("cluster", &self.cluster), ("user", &self.user), ("as", &self.impersonate)];
-        command.args(flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))));
+        let flags = [
+            ("context", &self.context),
+            ("cluster", &self.cluster),
+            ("user", &self.user),
+            ("as", &self.impersonate),
+        ];
+        command.args(
+            flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))),
+        );
         command.envs(self.kubeconfig.iter().map(|file| ("KUBECONFIG", file)));
         command
     }

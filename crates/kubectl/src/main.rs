@@ -2,12 +2,18 @@
 
 mod cli;
 mod commands;
+mod configuration;
 mod connection;
 mod exit;
 mod fleet;
+mod moving;
+mod objects;
 mod output;
 
 use std::process::ExitCode;
+
+/// Selects what the chart has made.
+const OWN_OBJECTS: &str = "app.kubernetes.io/name=proxyshift";
 
 fn main() -> ExitCode {
     cli::run().into()

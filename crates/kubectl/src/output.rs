@@ -39,7 +39,8 @@ impl Format {
 
     /// As YAML, unless JSON was asked for.
     pub fn print_document(self, object: &Value) {
-        let text = if self == Format::Json { format!("{object:#}\n") } else { format!("---\n{}", yaml(object)) };
+        let text =
+            if self == Format::Json { format!("{object:#}\n") } else { format!("---\n{}", yaml(object)) };
         Page::verbatim(text).show();
     }
 

@@ -1,6 +1,7 @@
 //! `cargo lab bench`: proxyshift and the stock tool, side by side on the same state.
 
 mod cost;
+mod fleet;
 mod handover;
 mod tools;
 
@@ -32,6 +33,8 @@ enum Part {
     Ipvs,
     /// The cost of arming a node
     Standby,
+    /// The plugin's status on 5,000 Nodes
+    Fleet,
 }
 
 impl Bench {
@@ -58,6 +61,7 @@ impl Bench {
                     handover::heading();
                     handover::compare_ipvs();
                 }
+                Part::Fleet => fleet::status(runs),
                 Part::Standby => sizes().for_each(|services| handover::standby(services, runs)),
             }
             println!();

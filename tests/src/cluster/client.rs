@@ -58,7 +58,7 @@ impl Api {
 
     /// Many requests at once, in no order.
     #[track_caller]
-    pub(super) fn batch(&self, requests: impl Iterator<Item = (&'static str, String, Value)>) {
+    pub(crate) fn batch(&self, requests: impl Iterator<Item = (&'static str, String, Value)>) {
         let requests: Vec<_> = requests
             .map(|(method, path, body)| curl_request(method, &path, Some(&body)) + "fail-with-body\n")
             .collect();

@@ -1,26 +1,202 @@
 //! The operator's story, on two nodes with real kubelets and kubeadm's own kube-proxy.
 
-use proxyshift_lab::{Cluster, Traffic, eventually};
+use std::time::Duration;
+
+use proxyshift_lab::{Cluster, Output, Traffic, eventually};
+use serde_json::{Value, json};
+
+const LABEL: &str = "proxyshift.dev/kube-proxy";
+
+#[track_caller]
+fn plugin(cluster: &Cluster, args: &str) -> Output {
+    let output = cluster.kubectl(&format!("proxyshift {args}"));
+    println!("$ kubectl proxyshift {args}\n{}{}", output.stdout, output.stderr);
+    output
+}
+
+#[track_caller]
+fn shows_modes(cluster: &Cluster, modes: [&str; 2]) {
+    eventually(&format!("the nodes show {modes:?}"), || {
+        let status = cluster.kubectl("proxyshift status -o json").success().json();
+        [0, 1].map(|n| status["nodes"][n]["mode"].clone()) == modes
+    });
+    assert_eq!(Cluster::NODES.map(|node| cluster.kube_proxies(node)), [1, 1]);
+}
+
+fn running_proxies(cluster: &Cluster) -> String {
+    cluster.sh(
+        "kubectl -n kube-system get pods -l k8s-app=kube-proxy --field-selector status.phase=Running -o name",
+    )
+}
+
+fn stock_spec(cluster: &Cluster) -> Value {
+    cluster.get("-n kube-system daemonset kube-proxy")["spec"].clone()
+}
 
 #[test]
 #[ignore = "needs root: cargo lab test"]
-fn a_kubeadm_cluster_loses_no_connection() {
+fn a_kubeadm_cluster_moves_and_loses_no_connection() {
     let cluster = Cluster::new();
-    let traffic = cluster.workload().clients.map(|client| client.traffic(Traffic::probe()));
+    // A setting that nftables mode would drop, so the check must read the second ConfigMap.
+    cluster.sh("kubectl -n kube-system get configmap kube-proxy -o json \
+        | sed 's/masqueradeAll: false/masqueradeAll: true/' | kubectl replace -f -
+        kubectl -n kube-system delete pods -l k8s-app=kube-proxy");
+    let traffic = Traffic { limit: Duration::from_secs(1200), ..Traffic::probe() };
+    let traffic = cluster.workload().clients.map(|client| client.traffic(traffic));
+    let original = stock_spec(&cluster);
 
-    cluster.sh(r#"helm install proxyshift "$REPO/deploy/chart" -n proxyshift --create-namespace"#);
-    cluster.kubectl("-n proxyshift rollout status daemonset/proxyshift --timeout 120s").success();
-    for node in Cluster::NODES {
-        eventually(&format!("{node} shows its mode"), || {
-            cluster.get(&format!("node {node}"))["metadata"]["labels"]["proxyshift.dev/mode"] == "iptables"
-        });
-        let done = cluster.ask_agent(node, "check");
-        assert!(done["phase"] == "Succeeded" && done["summary"]["verdict"] == "ready", "{done}");
-        assert_eq!(cluster.kube_proxies(node), 1);
-    }
+    install(&cluster);
+    prepare(&cluster);
+    canary_and_rollback(&cluster);
+    plugin(&cluster, "rollout --soak 1s --probes none --yes").success().says("Batch 2: n2");
+    shows_modes(&cluster, ["nftables", "nftables"]);
+    plugin(&cluster, "rollout --yes").success().says("Nothing is left to move");
+    plugin(&cluster, "report").success().says("2 of 2 nodes in nftables mode");
+    finalize(&cluster, &original, "nftables");
+
+    let pods = running_proxies(&cluster);
+    cluster.kubeadm_upgrade_addon().success();
+    plugin(&cluster, "prepare --yes").success().says("already names nftables mode");
+    assert_eq!((running_proxies(&cluster), stock_spec(&cluster)), (pods, original.clone()));
+    plugin(&cluster, "rollback --yes").exits(1).says("prepare --to iptables");
+    plugin(&cluster, "prepare --to iptables --yes").success();
+    plugin(&cluster, "rollout --to iptables -l pool=main --soak 0 --probes none --yes").success();
+    shows_modes(&cluster, ["nftables", "iptables"]);
 
     for report in traffic.map(|traffic| traffic.stop()) {
+        println!("{report:?}");
         assert!(report.new > 0 && report.established == 16, "{report:?}");
         assert!(report.new_failed == 0 && report.broken == 0, "{report:?}");
+    }
+    // The emergency rollback, which may lose connections. Then finalize only has a split to undo.
+    cluster.kubectl(&format!("label node n2 {LABEL}-")).success();
+    shows_modes(&cluster, ["nftables", "nftables"]);
+    finalize(&cluster, &original, "nftables");
+    // kubeadm's original file still names the old mode.
+    cluster.kubeadm_init_addon().success();
+    plugin(&cluster, "status").success().says("its next start would be in iptables mode");
+    uninstall(&cluster);
+}
+
+fn install(cluster: &Cluster) {
+    plugin(cluster, "audit").success().says("iptables");
+    plugin(cluster, "status").success().says("2 without an agent");
+    plugin(cluster, "rollout --yes").exits(1).says("have no agent");
+    cluster.sh(r#"helm install proxyshift "$REPO/deploy/chart" -n proxyshift --create-namespace"#);
+    cluster.kubectl("-n proxyshift rollout status daemonset/proxyshift --timeout 120s").success();
+    shows_modes(cluster, ["iptables", "iptables"]);
+    plugin(cluster, "audit").success().says("config-carry-over");
+
+    let token = cluster.sh("kubectl -n proxyshift exec $(kubectl -n proxyshift get pods --field-selector spec.nodeName=n1 -o name) \
+        -- sh -c 'read -r token </var/run/secrets/kubernetes.io/serviceaccount/token; echo $token'");
+    let send = |node: &str, part: &str, patch: Value| {
+        let server = cluster.sh("kubectl config view -o jsonpath='{.clusters[0].cluster.server}'");
+        let (url, bearer) = (
+            format!("{}/api/v1/nodes/{node}{part}?dryRun=All", server.trim()),
+            format!("Authorization: Bearer {}", token.trim()),
+        );
+        let kind = "Content-Type: application/strategic-merge-patch+json";
+        let curl = [
+            "curl",
+            "--disable",
+            "-sSk",
+            "-X",
+            "PATCH",
+            "-H",
+            kind,
+            "-H",
+            &bearer,
+            "--data-binary",
+            "@-",
+            &url,
+        ];
+        cluster.run(&curl, &patch.to_string()).success().json()
+    };
+    let mode = json!({"metadata": {"labels": {"proxyshift.dev/mode": "ipvs"}}});
+    assert_eq!(send("n1", "/status", mode.clone())["kind"], "Node");
+    eventually("the policy applies", || send("n2", "/status", mode.clone())["status"] == "Failure");
+    let taint = json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}});
+    assert_eq!(send("n1", "", taint.clone())["code"], 403);
+    assert_eq!(send("n1", "/status", taint)["spec"]["taints"], Value::Null);
+}
+
+fn prepare(cluster: &Cluster) {
+    let (pods, spec) = (running_proxies(cluster), stock_spec(cluster));
+    plugin(cluster, "rollout --yes").exits(1).says("is not split");
+    cluster.kubectl(&format!("label node n2 {LABEL}=nftables")).success();
+    plugin(cluster, "prepare --yes").exits(1).says("would change mode with no handover: n2");
+    cluster.kubectl(&format!("label node n2 {LABEL}-")).success();
+    plugin(cluster, "prepare --dry-run").success().says("+mode: nftables").says("+  masqueradeAll: true");
+    plugin(cluster, "prepare </dev/null").exits(1).says("give --yes");
+    cluster.sh("kubectl proxyshift prepare --print | kubectl apply --server-side --force-conflicts --dry-run=server -f -");
+    assert_eq!(stock_spec(cluster), spec);
+
+    plugin(cluster, "prepare --yes").success().says("`kubectl rollout restart` does nothing");
+    plugin(cluster, "prepare --yes").success().says("is whole");
+    plugin(cluster, "uninstall --yes").exits(1).says("the cluster is split");
+    // kube-proxy's start must depend on nothing of ours.
+    let second = cluster.get("-n kube-system daemonset kube-proxy-nftables");
+    for part in ["containers", "initContainers"] {
+        assert_eq!(second["spec"]["template"]["spec"][part], spec["template"]["spec"][part]);
+    }
+    assert_eq!(running_proxies(cluster), pods);
+}
+
+fn canary_and_rollback(cluster: &Cluster) {
+    let canary = plugin(cluster, "rollout -l pool=canary --soak 2s --yes -o json").success().json();
+    let summary = &canary["nodes"]["n1"]["summary"];
+    assert!(
+        summary["probes_after"].as_str().unwrap().ends_with(" passed, 0 failed, 0 skipped"),
+        "{canary:#}"
+    );
+    shows_modes(cluster, ["nftables", "iptables"]);
+    plugin(cluster, "verify -l pool=canary --against pool=main --yes").success();
+    plugin(cluster, "finalize --yes").exits(1).says("would change with no handover: n2");
+
+    cluster.kubeadm_upgrade_addon().success();
+    plugin(cluster, "status").success().says("Drift: DaemonSet kube-proxy does not leave out");
+    plugin(cluster, "rollback --yes").exits(1).says("the split is not whole");
+    let refused = cluster.ask_agent("n1", "rollback@erased");
+    assert!(
+        refused["phase"] == "Blocked" && refused["message"].to_string().contains("not whole"),
+        "{refused}"
+    );
+    let (_, metrics) = cluster.node("n1").http_get("http://127.0.0.1:19249/metrics").unwrap();
+    assert!(
+        metrics.contains("split_fault{fault=\"erased\"} 1") && metrics.contains("kube_proxy_processes 1")
+    );
+    eventually("the stock pod waits beside the second", || {
+        cluster.sh("kubectl -n kube-system get pods -l k8s-app=kube-proxy").contains("Pending")
+    });
+    shows_modes(cluster, ["nftables", "iptables"]);
+    plugin(cluster, "prepare --yes").success();
+
+    plugin(cluster, "rollback -l pool=canary --yes").success().says("1 node moved to iptables mode");
+    shows_modes(cluster, ["iptables", "iptables"]);
+    plugin(cluster, "rollback --yes").success().says("No selected node has a move to undo");
+}
+
+fn finalize(cluster: &Cluster, original: &Value, mode: &str) {
+    plugin(cluster, "finalize --yes").success().says("restarted, and verified");
+    shows_modes(cluster, [mode, mode]);
+    assert_eq!(stock_spec(cluster), *original);
+    let all =
+        cluster.sh("kubectl -n kube-system get daemonsets,configmaps,controllerrevisions,pods,nodes -o yaml");
+    for trace in [LABEL, "kube-proxy-nftables", "kube-proxy-iptables"] {
+        assert!(!all.contains(trace), "{trace} in {all}");
+    }
+}
+
+fn uninstall(cluster: &Cluster) {
+    plugin(cluster, "uninstall --yes").success();
+    let nodes = cluster.get("nodes").to_string();
+    for trace in ["proxyshift.dev/", "KubeProxyResidue", "NFTablesMigrationBlocked"] {
+        assert!(!nodes.contains(trace), "{trace} in {nodes}");
+    }
+    let kinds = "daemonsets,leases,clusterroles,roles,serviceaccounts,validatingadmissionpolicies";
+    assert_eq!(cluster.get(&format!("{kinds} -A -l app.kubernetes.io/name=proxyshift"))["items"], json!([]));
+    assert_eq!(cluster.sh("helm list -A -q").trim(), "");
+    for node in Cluster::NODES {
+        assert!(!cluster.node(node).sh("nft list tables").contains("proxyshift"));
     }
 }

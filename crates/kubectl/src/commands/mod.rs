@@ -1,2 +1,10 @@
 pub mod audit;
+pub mod completion;
+pub mod finalize;
+pub mod prepare;
 pub mod report;
+pub mod rollback;
+pub mod rollout;
+pub mod status;
+pub mod uninstall;
+pub mod verify;

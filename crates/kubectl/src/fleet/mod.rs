@@ -1,5 +1,7 @@
 //! The Nodes that a command is about, kept current.
 
+mod asking;
+mod drift;
 mod node;
 
 use std::{collections::BTreeMap, pin::Pin, time::Duration};
@@ -8,6 +10,8 @@ use futures_util::{Stream, StreamExt};
 use proxyshift_cluster::{Backoff, Error, Rest};
 use tokio::time::{Instant, sleep, timeout_at};
 
+pub use asking::{Answer, Asking, patch_nodes};
+pub use drift::drift;
 pub use node::{Agent, CORDONED_ANNOTATION, Node};
 
 pub const NODES: &str = "/api/v1/nodes";
@@ -41,7 +45,8 @@ pub struct Fleet {
 impl Fleet {
     pub async fn list(api: &Rest, selector: &str) -> Result<Fleet, Error> {
         let (api, selector) = (api.clone(), selector.trim().to_owned());
-        let mut fleet = Fleet { api, selector, nodes: BTreeMap::new(), version: None, changes: None, away: None };
+        let mut fleet =
+            Fleet { api, selector, nodes: BTreeMap::new(), version: None, changes: None, away: None };
         fleet.relist().await.map(|()| fleet)
     }
 
@@ -63,7 +68,8 @@ impl Fleet {
                 }
                 Err(error) if error.is_transient() || matches!(error, Error::Refused { code: 410, .. }) => {
                     (self.version, self.changes) = (None, None);
-                    let (since, backoff) = self.away.get_or_insert_with(|| (Instant::now(), Backoff::default()));
+                    let (since, backoff) =
+                        self.away.get_or_insert_with(|| (Instant::now(), Backoff::default()));
                     if since.elapsed() > PATIENCE {
                         return Err(error);
                     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Mode, NodeRecord, Status, Verdict, keys};
+use proxyshift_model::{Mode, NodeRecord, Request, Status, Verdict, keys};
 use serde::{Deserialize, Serialize};
 
 /// The agent's heartbeat is due every five minutes.
@@ -168,6 +168,14 @@ impl Node {
 
     pub fn status(&self) -> Option<Status> {
         Status::from_annotation(self.annotation(keys::STATUS_ANNOTATION)?)
+    }
+
+    /// Whether its agent is running a request that changes the node.
+    pub fn is_changing(&self) -> bool {
+        let running = self.status().filter(|status| !status.phase.is_final());
+        running
+            .and_then(|status| status.request.parse::<Request>().ok())
+            .is_some_and(|request| request.action.changes_node())
     }
 
     /// Empty if its agent has written none.

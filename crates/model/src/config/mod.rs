@@ -96,7 +96,12 @@ impl Default for ProxyConfig {
 impl ProxyConfig {
     /// Reads a v1alpha1 file as kube-proxy does: only its first document counts, keys are case-sensitive,
     /// unknown ones are ignored, and the last of a repeated key wins.
-    pub fn from_file(mut bytes: &[u8]) -> Result<ProxyConfig, ConfigError> {
+    pub fn from_file(bytes: &[u8]) -> Result<ProxyConfig, ConfigError> {
+        Fields::exact(&ProxyConfig::document(bytes)?).config()
+    }
+
+    /// The document that [`ProxyConfig::from_file`] reads, with every field.
+    pub fn document(mut bytes: &[u8]) -> Result<Value, ConfigError> {
         let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
         let document: Value = serde_saphyr::read_with_options(&mut bytes, options)
             .next()
@@ -105,7 +110,7 @@ impl ProxyConfig {
         if document["kind"] != "KubeProxyConfiguration" {
             return Err(ConfigError::WrongKind);
         }
-        Fields::exact(&document).config()
+        Ok(document)
     }
 
     /// Reads the flags alone. With `--config`, kube-proxy ignores them: use [`ProxyConfig::from_file`].

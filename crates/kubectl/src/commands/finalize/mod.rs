@@ -1,0 +1,162 @@
+//! Ends a split: the stock DaemonSet runs every node again. Each step can be repeated.
+
+mod restart;
+
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use proxyshift_cluster::{ProxyDaemonSet, Rest, Split};
+use proxyshift_model::{Mode, keys::KUBE_PROXY_LABEL};
+use proxyshift_terminal::{GOOD, PLAIN, Page};
+use serde_json::{Value, json};
+
+use crate::{
+    configuration::{diff, show_diff},
+    connection::Connection,
+    exit::Exit,
+    fleet::{Asking, Fleet, Node, patch_nodes, some_of},
+    objects::{STRATEGY_ANNOTATION, await_that, config_map, daemon_set, name_of, update},
+    output::{Consent, Format},
+};
+
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// How many kube-proxies are restarted at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    parallel: u16,
+
+    /// How long each may take to start and sync
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = crate::cli::duration)]
+    timeout: Duration,
+
+    #[command(flatten)]
+    consent: Consent,
+}
+
+/// The second ConfigMap, which is the first part of a split to come and the last to go.
+pub async fn second_config_map(api: &Rest) -> anyhow::Result<Option<Value>> {
+    for mode in Mode::ALL {
+        if let Some(map) =
+            api.get("read the second ConfigMap", &config_map(&Split::second_name(mode))).await?
+        {
+            return Ok(Some(map));
+        }
+    }
+    Ok(None)
+}
+
+pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow::Result<Exit> {
+    let api = connection.open().await?;
+    let (split, map) = (Split::read(&api).await?, second_config_map(&api).await?);
+    if split.second.is_none() && map.is_none() && !split.stock.as_ref().is_some_and(ProxyDaemonSet::is_split)
+    {
+        let message = "The cluster is not split, so there is nothing to finalize.";
+        format.print(|| json!({ "applied": false, "message": message }), |page| page.line(GOOD, message));
+        return Ok(Exit::Done);
+    }
+    let stock =
+        split.stock.as_ref().context("DaemonSet kube-proxy is gone: have your installer make it again")?;
+    let mode = common_mode(&split, &Fleet::list(&api, "").await?)?;
+    let new_config =
+        split.running(mode).filter(|_| stock.mode() != Ok(mode)).and_then(ProxyDaemonSet::config_file);
+    ensure!(
+        new_config.is_some() || stock.mode() == Ok(mode),
+        "no ConfigMap names {mode} mode, which the nodes run"
+    );
+
+    let mut page = Page::default();
+    if let Some((_, text)) = &new_config {
+        page.line(PLAIN, "Change ConfigMap kube-proxy:");
+        show_diff(&mut page, &diff(stock.config_file().map_or("", |(_, text)| text), text));
+    }
+    page.line(PLAIN, "Give every node back to DaemonSet kube-proxy, as it was before the split.");
+    page.line(PLAIN, format!("Restart the pods that the split has made, {} at a time, in {mode} mode: their rules stay in place.", args.parallel));
+    page.line(PLAIN, format!("Remove the second DaemonSet, its ConfigMap and the label {KUBE_PROXY_LABEL}."));
+    format.show(page);
+    if args.consent.dry_run {
+        format.print(
+            || json!({ "mode": mode, "applied": false }),
+            |page| page.line(GOOD, "Nothing was changed."),
+        );
+        return Ok(Exit::Done);
+    }
+    args.consent.ask("Go ahead?")?;
+
+    // A node may have joined while the question was open.
+    let fleet = Fleet::list(&api, "").await?;
+    ensure!(common_mode(&split, &fleet)? == mode, "the nodes have changed mode meanwhile");
+    if let Some((key, text)) = new_config {
+        api.patch(
+            "update kube-proxy's ConfigMap",
+            &config_map(Split::STOCK),
+            &json!({ "data": { key: text } }),
+        )
+        .await?;
+    }
+    // The stock DaemonSet's new pods stay Pending beside the second's, until it adopts those.
+    let own = daemon_set(Split::STOCK);
+    let restore = |object| {
+        let mut object = ProxyDaemonSet { object, config_map: None }.unsplit();
+        object["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
+        object
+    };
+    let restored = update(&api, &own, restore).await?;
+    if let Some((_, second)) = &split.second {
+        let path = daemon_set(second.name());
+        api.delete("delete the second DaemonSet", &path, "Orphan").await?;
+        let is_gone = async || Ok(api.get("read the second DaemonSet", &path).await?.is_none().then_some(()));
+        await_that("the second DaemonSet to let go of its pods", args.timeout, is_gone).await?;
+    }
+    let mut asking = Asking::new(&api, fleet);
+    restart::outdated_pods(&mut asking, &restored, args.parallel.into(), args.timeout, format).await?;
+
+    let saved = map.as_ref().and_then(|map| {
+        serde_json::from_str(map["metadata"]["annotations"][STRATEGY_ANNOTATION].as_str()?).ok()
+    });
+    let strategy = saved.filter(Value::is_object).unwrap_or(json!({ "type": "RollingUpdate" }));
+    let roll_again = |mut object: Value| {
+        object["spec"]["updateStrategy"] = strategy.clone();
+        object
+    };
+    update(&api, &own, roll_again).await?;
+    let labelled = Vec::from_iter(Fleet::list(&api, KUBE_PROXY_LABEL).await?.nodes.into_keys());
+    patch_nodes(&api, &labelled, &json!({ "metadata": { "labels": { KUBE_PROXY_LABEL: null } } })).await?;
+    if let Some(map) = &map {
+        api.delete("delete the second ConfigMap", &config_map(name_of(map)), "Background").await?;
+    }
+    format.print(
+        || json!({ "mode": mode, "applied": true }),
+        |page| {
+            page.line(GOOD, format!("One DaemonSet runs kube-proxy in {mode} mode, and `kubeadm upgrade` keeps that mode."));
+            page.line(PLAIN, format!("  Set `mode: {mode}` in any file that you give kubeadm with --config, or it brings the old mode back."));
+            page.line(PLAIN, format!("  Pools need no longer give their nodes the label {KUBE_PROXY_LABEL}."));
+        },
+    );
+    Ok(Exit::Done)
+}
+
+/// The one mode that every node runs in, and would start in.
+fn common_mode(split: &Split, fleet: &Fleet) -> anyhow::Result<Mode> {
+    let those =
+        |is: &dyn Fn(&Node) -> bool| some_of(fleet.nodes.values().filter(|node| is(node)).map(Node::name));
+    let busy = those(&Node::is_changing);
+    ensure!(busy.is_empty(), "these nodes are in the middle of a change: {busy}");
+    let declared = |node: &Node| split.serving(node.label(KUBE_PROXY_LABEL)).and_then(|set| set.mode().ok());
+    let mode = match &split.second {
+        Some((mode, _)) if !those(&|node| node.label(KUBE_PROXY_LABEL) == Some(mode.as_str())).is_empty() => {
+            *mode
+        }
+        _ => split
+            .stock
+            .as_ref()
+            .and_then(|stock| stock.mode().ok())
+            .context("kube-proxy's own ConfigMap cannot be read")?,
+    };
+    match those(&|node| declared(node) != Some(mode) || node.mode().is_some_and(|running| running != mode)) {
+        late if late.is_empty() => Ok(mode),
+        late => bail!(
+            "these nodes are not in {mode} mode, and would change with no handover: {late}. Run rollout --to {mode}; \
+             a node that runs no kube-proxy only needs the label {KUBE_PROXY_LABEL}={mode}"
+        ),
+    }
+}

@@ -1,0 +1,126 @@
+//! Replaces the pods that a split has made. A rolling update would not wait for each one's sync.
+
+use std::time::Duration;
+
+use anyhow::bail;
+use jiff::Timestamp;
+use proxyshift_cluster::{Error, Rest};
+use proxyshift_model::keys::KUBE_PROXY_LABEL;
+use proxyshift_terminal::{PLAIN, WARN};
+use serde_json::{Map, Value};
+use tokio::time::Instant;
+
+use crate::{
+    fleet::{Agent, Asking},
+    objects::{await_that, name_of},
+    output::Format,
+};
+
+const PODS: &str = "/api/v1/namespaces/kube-system/pods";
+const REVISIONS: &str = "/apis/apps/v1/namespaces/kube-system/controllerrevisions";
+const HASH_LABEL: &str = "controller-revision-hash";
+
+pub async fn outdated_pods(
+    asking: &mut Asking,
+    stock: &Value,
+    at_once: usize,
+    limit: Duration,
+    format: Format,
+) -> anyhow::Result<()> {
+    let api = asking.api.clone();
+    let labels = stock["spec"]["selector"]["matchLabels"].as_object().map(Map::iter).into_iter().flatten();
+    let selector =
+        Vec::from_iter(labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())))
+            .join(",");
+    let list = async || api.list::<Value>("list ControllerRevisions", REVISIONS, &selector).await;
+    let current = async || {
+        let revision = list().await?.into_iter().find(|revision| is_of(revision, stock));
+        Ok(revision
+            .and_then(|revision| Some(revision["metadata"]["labels"][HASH_LABEL].as_str()?.to_owned())))
+    };
+    let hash = await_that("the DaemonSet controller", limit, current).await?;
+
+    let mut outdated = Vec::new();
+    let keep = |pod: Value| {
+        outdated
+            .extend(pod["spec"]["nodeName"].as_str().map(|node| (node.to_owned(), name_of(&pod).to_owned())))
+    };
+    // A static pod may have the same labels, but never a revision.
+    api.each("list kube-proxy's pods", PODS, &format!("{selector},{HASH_LABEL},{HASH_LABEL}!={hash}"), keep)
+        .await?;
+    outdated.sort();
+    outdated.retain(|(node, _)| match asking.fleet.nodes.get(node) {
+        Some(found) if found.is_not_ready() => {
+            format.say(WARN, format!("{node}: not Ready, so its pod is left to the DaemonSet"));
+            false
+        }
+        found => found.is_some(),
+    });
+    for group in outdated.chunks(at_once) {
+        for (_, pod) in group {
+            api.delete("restart kube-proxy", &format!("{PODS}/{pod}"), "Background").await?;
+        }
+        for (node, _) in group {
+            let is_up = async || {
+                Ok(runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}")).await?.then_some(()))
+            };
+            await_that(&format!("kube-proxy on {node}"), limit, is_up).await?;
+        }
+        for (node, _) in group {
+            let seen = await_sync(asking, node, limit).await?;
+            format.say(PLAIN, format!("{node}: restarted, {seen}"));
+        }
+    }
+
+    // `kubectl rollout undo` must not bring back a template that mounts the second ConfigMap.
+    for revision in
+        list().await?.iter().filter(|revision| revision["data"].to_string().contains(KUBE_PROXY_LABEL))
+    {
+        api.delete(
+            "delete a ControllerRevision",
+            &format!("{REVISIONS}/{}", name_of(revision)),
+            "Background",
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+fn is_of(revision: &Value, daemon_set: &Value) -> bool {
+    let (kept, wanted) = (&revision["data"]["spec"]["template"], &daemon_set["spec"]["template"]);
+    kept["spec"] == wanted["spec"]
+        && ["labels", "annotations"].iter().all(|part| kept["metadata"][part] == wanted["metadata"][part])
+}
+
+async fn runs_on(api: &Rest, node: &str, selector: &str) -> Result<bool, Error> {
+    let pods: Vec<Value> =
+        api.list_where("list kube-proxy's pods", PODS, selector, &format!("spec.nodeName={node}")).await?;
+    let mut conditions = pods.iter().flat_map(|pod| pod["status"]["conditions"].as_array()).flatten();
+    Ok(conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"))
+}
+
+/// A Ready pod has only started. `verify` succeeds once its rules agree with the API.
+async fn await_sync(asking: &mut Asking, node: &String, limit: Duration) -> anyhow::Result<&'static str> {
+    asking.fleet.follow(Duration::from_millis(100)).await?;
+    if asking.fleet.nodes.get(node).is_none_or(|node| node.agent(Timestamp::now()) != Agent::Live) {
+        return Ok("with no agent to show its sync");
+    }
+    let start = Instant::now();
+    loop {
+        for answer in asking.ask_all(std::slice::from_ref(node), "verify").await?.into_values() {
+            if answer.is_success() {
+                return Ok("and verified");
+            }
+            if start.elapsed() > limit {
+                bail!(
+                    "{node} does not verify after its restart: {} Run the command again to go on with the others",
+                    answer.message
+                );
+            }
+        }
+        asking
+            .fleet
+            .follow((start.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30)))
+            .await?;
+    }
+}

@@ -1,0 +1,56 @@
+//! `kubectl drain`, which evicts within the disruption budgets, and its undoing.
+
+use std::{process::Stdio, time::Duration};
+
+use anyhow::{Context, ensure};
+use proxyshift_cluster::{Error, Rest};
+use serde_json::json;
+
+use crate::{
+    connection::Connection,
+    fleet::{CORDONED_ANNOTATION, Node, patch_nodes},
+};
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct Drain {
+    /// Drain each node first, within the disruption budgets, and uncordon it afterwards
+    #[arg(long)]
+    pub drain: bool,
+
+    /// How long a drain may take
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = crate::cli::duration)]
+    drain_timeout: Duration,
+
+    /// Let a drain evict pods that have an emptyDir, whose data is lost
+    #[arg(long, requires = "drain")]
+    delete_emptydir_data: bool,
+}
+
+impl Drain {
+    pub async fn run(&self, api: &Rest, connection: &Connection, node: &Node) -> anyhow::Result<()> {
+        let name = [node.name().to_owned()];
+        // A node that someone else has cordoned stays so.
+        if !node.is_cordoned() {
+            let cordon = json!({ "metadata": { "annotations": { CORDONED_ANNOTATION: "true" } }, "spec": { "unschedulable": true } });
+            patch_nodes(api, &name, &cordon).await?;
+        }
+        let mut kubectl = connection.kubectl();
+        kubectl.args([
+            "drain",
+            "--ignore-daemonsets",
+            &format!("--timeout={}s", self.drain_timeout.as_secs()),
+        ]);
+        kubectl.args(self.delete_emptydir_data.then_some("--delete-emptydir-data")).args(["--", node.name()]);
+        let status =
+            kubectl.stdin(Stdio::null()).stdout(std::io::stderr()).status().context("cannot run kubectl")?;
+        ensure!(status.success(), "{} could not be drained, and has not been moved", node.name());
+        Ok(())
+    }
+}
+
+/// Those of `nodes` that a drain of ours has cordoned.
+pub async fn uncordon<'a>(api: &Rest, nodes: impl Iterator<Item = &'a Node>) -> Result<(), Error> {
+    let ours = nodes.filter(|node| node.annotation(CORDONED_ANNOTATION).is_some());
+    let undo = json!({ "metadata": { "annotations": { CORDONED_ANNOTATION: null } }, "spec": { "unschedulable": null } });
+    patch_nodes(api, &Vec::from_iter(ours.map(|node| node.name().to_owned())), &undo).await
+}
