@@ -5,11 +5,22 @@ use std::time::{Duration, Instant};
 use proxyshift_cluster::{FaultKind, Report, Split};
 use proxyshift_handover::{Error, Switch, pending};
 use proxyshift_model::{Mode, StoredConfig, keys::KUBE_PROXY_LABEL};
+use proxyshift_state::Document;
+use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use crate::{api::NodeApi, host::Host};
 
 const RETRY: Duration = Duration::from_secs(2);
+const FILE: &str = "split";
+
+#[derive(Serialize, Deserialize)]
+struct WasSplit {}
+
+impl Document for WasSplit {
+    const KIND: &'static str = "split";
+    const VERSION: u32 = 1;
+}
 
 pub struct Label<'a> {
     host: &'a Host,
@@ -19,11 +30,21 @@ pub struct Label<'a> {
 }
 
 impl<'a> Label<'a> {
-    /// `None` if the cluster is not split.
+    /// `None` if the cluster is not split. While the API is away, the last answer holds: a label that
+    /// an earlier run has flipped must be flipped back.
     pub fn find(host: &'a Host) -> anyhow::Result<Option<Label<'a>>> {
-        let api = NodeApi::open(host)?;
-        let split = api.block_on(host.split.refresh(&api.rest))?;
-        Ok(split.map(|_| Label { host, api, due: None }))
+        let (api, was_split) = (NodeApi::open(host)?, host.state.path(FILE).exists());
+        let is_split = match api.block_on(host.split.refresh(&api.rest)) {
+            Err(_) if was_split || host.split.get().is_some() => true,
+            found => found?.is_some(),
+        };
+        // On a full disk the handover's own journal says so.
+        let _ = match (was_split, is_split) {
+            (false, true) => host.state.write(FILE, &WasSplit {}),
+            (true, false) => host.state.remove(FILE),
+            _ => Ok(()),
+        };
+        Ok(is_split.then_some(Label { host, api, due: None }))
     }
 
     /// The outer error is the API's, and the inner one a refusal.
@@ -50,7 +71,8 @@ impl Switch for Label<'_> {
     }
 
     fn vet(&mut self, mode: Mode) -> Result<Option<StoredConfig>, Error> {
-        let split = self.host.split.get();
+        let split = self.api.block_on(self.host.split.refresh(&self.api.rest));
+        let split = split.map_err(|error| Error::Unchecked(error.to_string()))?;
         is_open(split.as_deref(), mode).map_err(Error::Refused)?;
         let node = self.api.block_on(self.api.rest.node(&self.api.node).read());
         let node = node.map_err(|error| Error::Unchecked(error.to_string()))?;

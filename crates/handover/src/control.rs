@@ -234,7 +234,10 @@ impl Handover<'_> {
 
     fn begin(mut self, lock: &Lock, to: Mode, order: &Order, is_rollback: bool) -> Result<Report, Error> {
         let start = Instant::now();
-        let observation = (self.observe)();
+        // A kube-proxy in a long sync may miss one question.
+        let mut looks = std::iter::repeat_with(self.observe).take(3);
+        let answered = looks.find(|look| look.proxy().is_some_and(|proxy| proxy.sync.latest().is_some()));
+        let observation = answered.unwrap_or_else(self.observe);
         let proxy = match &observation {
             Observation::Running(proxy) => (**proxy).clone(),
             Observation::Absent => {

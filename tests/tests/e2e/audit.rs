@@ -154,7 +154,8 @@ fn audit_finds_each_item_and_says_where_it_could_not_look() {
     for (name, container) in [("kube-proxy-nftables", "kube-proxy"), ("cilium", "cilium-agent")] {
         let mut spec = lab.api.get(&format!("{sets}/kube-proxy"))["spec"].take();
         spec["template"]["spec"]["containers"][0]["name"] = json!(container);
-        lab.api.post(sets, json!({"metadata": {"name": name}, "spec": spec}));
+        let labels = json!({"proxyshift.dev/kube-proxy": "nftables"});
+        lab.api.post(sets, json!({"metadata": {"name": name, "labels": labels}, "spec": spec}));
     }
     lab.api.post(
         maps,

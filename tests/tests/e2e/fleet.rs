@@ -126,6 +126,9 @@ fn prepare(cluster: &Cluster) {
     cluster.kubectl(&format!("label node n2 {LABEL}=nftables")).success();
     plugin(cluster, "prepare --yes").exits(1).says("would change mode with no handover: n2");
     cluster.kubectl(&format!("label node n2 {LABEL}-")).success();
+    cluster.kubectl("-n kube-system create configmap kube-proxy-ipvs").success();
+    plugin(cluster, "finalize --yes").success().says("not split");
+    plugin(cluster, "prepare --to ipvs --yes").exits(1).says("not proxyshift's");
     plugin(cluster, "prepare --dry-run").success().says("+mode: nftables").says("+  masqueradeAll: true");
     plugin(cluster, "prepare </dev/null").exits(1).says("give --yes");
     cluster.sh("kubectl proxyshift prepare --print | kubectl apply --server-side --force-conflicts --dry-run=server -f -");

@@ -145,6 +145,9 @@ fn a_managed_add_on_is_left_alone_and_armed_for_and_an_observer_changes_nothing(
     eventually("it takes changes", || {
         lab.api.annotation("proxyshift.dev/agent").unwrap().contains("\"observe_only\":false")
     });
+    lab.api.post("/api/v1/nodes", json!({"metadata": {"name": "bare", "labels": {"bare": ""}}}));
+    plugin(&lab, "rollout --yes -l '!bare'").exits(1).says("would not be armed: bare");
+    lab.api.delete("/api/v1/nodes/bare");
     let (watch, rollout) = (spawn_plugin(&lab, "status --watch"), spawn_plugin(&lab, "rollout --yes"));
     prints(&rollout, "aws eks update-addon");
     prints(&watch, "switch");

@@ -150,6 +150,12 @@ impl Live {
             let reason = assessment.why_residue_is_unknown();
             anyhow::bail!(reason.unwrap_or_else(|| "no kube-proxy is running".to_owned()));
         };
+        // The rules of the process before it would pass for its own.
+        anyhow::ensure!(
+            !running.synced.is_empty(),
+            "kube-proxy shows no completed sync in {} mode",
+            running.mode
+        );
         let (mut maps, mut not_understood) = (BTreeMap::new(), Vec::new());
         for family in Family::ALL {
             let decoded = match running.plane(family).filter(|plane| assessment.programmed.contains(plane)) {

@@ -53,6 +53,11 @@ impl Split {
         format!("{}-{mode}", Split::STOCK)
     }
 
+    /// A name proves nothing: an operator's own copy may have it.
+    pub fn is_ours(object: &serde_json::Value) -> bool {
+        object["metadata"]["labels"][KUBE_PROXY_LABEL].is_string()
+    }
+
     pub async fn read(api: &Rest) -> Result<Split, Error> {
         Ok(Split {
             second: Split::read_second(api).await?,
@@ -68,7 +73,8 @@ impl Split {
 
     async fn read_second(api: &Rest) -> Result<Option<(Mode, ProxyDaemonSet)>, Error> {
         for mode in Mode::ALL.into_iter().rev() {
-            if let Some(second) = ProxyDaemonSet::read(api, &Split::second_name(mode)).await? {
+            let found = ProxyDaemonSet::read(api, &Split::second_name(mode)).await?;
+            if let Some(second) = found.filter(|set| Split::is_ours(&set.object)) {
                 return Ok(Some((mode, second)));
             }
         }

@@ -55,7 +55,13 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     }
     refuse_if_unsafe(&split, stock, to, &Fleet::list(&api, "").await?)?;
 
-    // A running kube-proxy exits when its file changes, so a ConfigMap that exists stays as it is.
+    let taken = api.get("read the second DaemonSet", &daemon_set(&name)).await?;
+    ensure!(
+        present.iter().chain(&taken).all(Split::is_ours),
+        "kube-system has a {name} that is not proxyshift's: rename it first"
+    );
+
+    // A ConfigMap that exists may hold the operator's fixes, so it stays as it is.
     let translated = translate(stock, to)?;
     let mut new_map = json!({
         "apiVersion": "v1",
@@ -107,6 +113,8 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
 
     if !args.consent.dry_run {
         args.consent.ask("No pod is restarted. Go ahead?")?;
+        // A node may have joined while the question was open.
+        refuse_if_unsafe(&split, stock, to, &Fleet::list(&api, "").await?)?;
         apply(&api, &split, to, present.is_none().then_some(&new_map), &second).await?;
     }
     format.print(
@@ -139,7 +147,7 @@ fn refuse_if_unsafe(split: &Split, stock: &ProxyDaemonSet, to: Mode, fleet: &Fle
         (second.count(), split.faults().iter().find(|fault| fault.kind == FaultKind::Config))
     {
         bail!(
-            "{}. A change there restarts kube-proxy with no handover, so that is left to you",
+            "{}. Its pods take any change at their next start, with no handover, so that is left to you",
             fault.detail
         );
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{bail, ensure};
 use proxyshift_cluster::Split;
-use proxyshift_model::{Action, Mode, Request, counted};
+use proxyshift_model::{Action, Mode, Phase, Request, counted};
 use proxyshift_terminal::{GOOD, HEADING, WARN};
 use serde_json::json;
 
@@ -44,10 +44,27 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
             asking.progress = Some(format);
             // One that was too late, or only ended a soak, is found below.
             asking.ask_all(&moving, "abort").await?;
+            let stuck =
+                some_of(asking.fleet.nodes.values().filter(|node| node.is_changing()).map(Node::name));
+            ensure!(
+                stuck.is_empty(),
+                "these nodes are still in their handovers, and their agents do not answer: {stuck}"
+            );
         }
     }
 
     let nodes = || asking.fleet.nodes.values();
+    let is_stranded = |node: &&Node| {
+        !node.is_changing()
+            && node.record().tables.is_some()
+            && node.status().is_some_and(|status| status.phase == Phase::Failed)
+    };
+    let stranded =
+        some_of(nodes().filter(is_stranded).filter(|node| mode_before(node).is_none()).map(Node::name));
+    ensure!(
+        stranded.is_empty(),
+        "a failed handover's standby still serves on {stranded}: see `status -o wide`"
+    );
     let never_moved = some_of(
         nodes()
             .filter(|node| node.record().moved.is_none() && node.mode() == Some(Mode::Nftables))

@@ -51,21 +51,7 @@ pub struct Args {
 
 pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow::Result<Exit> {
     let api = connection.open().await?;
-    let (split, fleet) = (Split::read(&api).await?, Fleet::list(&api, "").await?);
-    let is_split = split.second.is_some() || split.stock.as_ref().is_some_and(ProxyDaemonSet::is_split);
-    ensure!(
-        !is_split && second_config_map(&api).await?.is_none(),
-        "the cluster is split: run `kubectl proxyshift finalize` first"
-    );
-    let reason =
-        |node: &Node| node.record().tables.or(node.is_changing().then(|| "a request is running".to_owned()));
-    let busy =
-        some_of(fleet.nodes.values().filter_map(|node| Some(format!("{} ({})", node.name(), reason(node)?))));
-    ensure!(
-        busy.is_empty(),
-        "these nodes still need their agents: {busy}. End each handover, and let the host's old connections close"
-    );
-
+    let fleet = at_rest(&api).await?;
     let objects = own_objects(&api).await?;
     let agents =
         objects.iter().find(|(path, _)| path.contains("/daemonsets/")).map(|(_, object)| &object["metadata"]);
@@ -97,6 +83,8 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         return Ok(Exit::Done);
     }
     args.consent.ask("Go ahead?")?;
+    // A move may have begun while the question was open.
+    at_rest(&api).await?;
 
     if let Some((name, namespace)) = release {
         let by_hand = "run `helm uninstall` yourself, then this command again";
@@ -134,6 +122,25 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         |page| page.line(GOOD, "proxyshift is gone. Its backups stay in /var/lib/proxyshift on each node."),
     );
     Ok(Exit::Done)
+}
+
+/// The nodes, if none of them needs its agent.
+async fn at_rest(api: &Rest) -> anyhow::Result<Fleet> {
+    let (split, fleet) = (Split::read(api).await?, Fleet::list(api, "").await?);
+    let is_split = split.second.is_some() || split.stock.as_ref().is_some_and(ProxyDaemonSet::is_split);
+    ensure!(
+        !is_split && second_config_map(api).await?.is_none(),
+        "the cluster is split: run `kubectl proxyshift finalize` first"
+    );
+    let reason =
+        |node: &Node| node.record().tables.or(node.is_changing().then(|| "a request is running".to_owned()));
+    let busy =
+        some_of(fleet.nodes.values().filter_map(|node| Some(format!("{} ({})", node.name(), reason(node)?))));
+    ensure!(
+        busy.is_empty(),
+        "these nodes still need their agents: {busy}. End each handover, and let the host's old connections close"
+    );
+    Ok(fleet)
 }
 
 /// Each with its path. Both the label and the name must be ours.

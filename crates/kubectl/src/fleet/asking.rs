@@ -93,40 +93,50 @@ impl Asking {
 
     pub async fn until(&mut self, is_met: impl Fn(&Asking) -> bool) -> Result<(), Error> {
         while !is_met(self) {
-            self.fleet.follow(TICK).await?;
-            let mut unheard = Vec::new();
-            for (name, mut asked) in std::mem::take(&mut self.open) {
-                let before = asked.status.clone();
-                match asked.update(self.fleet.nodes.get(&name)) {
-                    Some(answer) => {
-                        let style = if answer.is_success() { GOOD } else { BAD };
-                        let line = format!("{name}: {}. {}", answer.outcome(), answer.message);
-                        self.progress.inspect(|format| format.say(style, line));
-                        let left = self
-                            .fleet
-                            .nodes
-                            .get(&name)
-                            .and_then(|node| node.annotation(keys::REQUEST_ANNOTATION));
-                        if asked.status.is_none() && left == Some(&asked.request) {
-                            unheard.push(name.clone());
-                        }
-                        self.answers.insert(name, answer);
-                    }
-                    None => {
-                        if let (Some(format), Some(line)) =
-                            (self.progress, news(before.as_ref(), asked.status.as_ref()))
-                        {
-                            format.say(PLAIN, format!("{name}: {line}"));
-                        }
-                        self.open.insert(name, asked);
-                    }
-                }
-            }
-            // An agent that came back much later must not run it with nobody watching.
-            let withdrawn = json!({ "metadata": { "annotations": { keys::REQUEST_ANNOTATION: null } } });
-            patch_nodes(&self.api, &unheard, &withdrawn).await?;
+            self.catch_up().await?;
         }
         Ok(())
+    }
+
+    /// Takes in what has happened to the open requests.
+    pub async fn catch_up(&mut self) -> Result<(), Error> {
+        self.fleet.follow(TICK).await?;
+        // Autoscalers remove nodes. Only one that goes in the middle of a move is a failure.
+        self.open.retain(|name, asked| {
+            self.fleet.nodes.contains_key(name)
+                || (asked.status.is_some() && !asked.request.starts_with("check"))
+        });
+        let mut unheard = Vec::new();
+        for (name, mut asked) in std::mem::take(&mut self.open) {
+            let before = asked.status.clone();
+            match asked.update(self.fleet.nodes.get(&name)) {
+                Some(answer) => {
+                    let style = if answer.is_success() { GOOD } else { BAD };
+                    let line = format!("{name}: {}. {}", answer.outcome(), answer.message);
+                    self.progress.inspect(|format| format.say(style, line));
+                    let left = self
+                        .fleet
+                        .nodes
+                        .get(&name)
+                        .and_then(|node| node.annotation(keys::REQUEST_ANNOTATION));
+                    if asked.status.is_none() && left == Some(&asked.request) {
+                        unheard.push(name.clone());
+                    }
+                    self.answers.insert(name, answer);
+                }
+                None => {
+                    if let (Some(format), Some(line)) =
+                        (self.progress, news(before.as_ref(), asked.status.as_ref()))
+                    {
+                        format.say(PLAIN, format!("{name}: {line}"));
+                    }
+                    self.open.insert(name, asked);
+                }
+            }
+        }
+        // An agent that came back much later must not run it with nobody watching.
+        let withdrawn = json!({ "metadata": { "annotations": { keys::REQUEST_ANNOTATION: null } } });
+        patch_nodes(&self.api, &unheard, &withdrawn).await
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Selection {
 
 type Changes = Pin<Box<dyn Stream<Item = Result<(Node, bool), Error>>>>;
 
-/// Linux nodes only, by name.
+/// Linux hosts only, by name.
 pub struct Fleet {
     api: Rest,
     selector: String,
@@ -59,9 +59,13 @@ impl Fleet {
 
     /// Takes in what changes during `period`.
     pub async fn follow(&mut self, period: Duration) -> Result<(), Error> {
-        let end = Instant::now() + period;
+        let (mut end, mut has_reopened) = (Instant::now() + period, false);
         loop {
             match self.follow_until(end).await {
+                // The watch has ended, and what came after that is not in yet.
+                Ok(()) if self.changes.is_none() && !std::mem::replace(&mut has_reopened, true) => {
+                    end = Instant::now() + period
+                }
                 Ok(()) => {
                     self.away = None;
                     return Ok(());
@@ -97,7 +101,7 @@ impl Fleet {
                 return Ok(());
             };
             self.version = Some(node.version().to_owned());
-            match exists && !node.is_windows() {
+            match exists && node.is_linux_host() {
                 true => self.nodes.insert(node.name().to_owned(), node),
                 false => self.nodes.remove(node.name()),
             };
@@ -108,7 +112,7 @@ impl Fleet {
 
     async fn relist(&mut self) -> Result<(), Error> {
         let mut nodes = BTreeMap::new();
-        let keep = |node: Node| nodes.extend((!node.is_windows()).then(|| (node.name().to_owned(), node)));
+        let keep = |node: Node| nodes.extend(node.is_linux_host().then(|| (node.name().to_owned(), node)));
         self.version = Some(self.api.each("list Nodes", NODES, &self.selector, keep).await?);
         self.nodes = nodes;
         Ok(())

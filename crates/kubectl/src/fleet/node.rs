@@ -115,9 +115,11 @@ impl Node {
         &self.status.node_info.kubelet_version
     }
 
-    /// kube-proxy on Windows has one mode, and no agent runs there.
-    pub fn is_windows(&self) -> bool {
-        self.label("kubernetes.io/os") == Some("windows")
+    /// kube-proxy on Windows has one mode, and a virtual node runs no DaemonSet.
+    pub(super) fn is_linux_host(&self) -> bool {
+        self.label("kubernetes.io/os") != Some("windows")
+            && self.label("eks.amazonaws.com/compute-type") != Some("fargate")
+            && self.label("type") != Some("virtual-kubelet")
     }
 
     pub fn is_cordoned(&self) -> bool {

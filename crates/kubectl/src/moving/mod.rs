@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use proxyshift_cluster::FixtureSet;
-use proxyshift_model::{Mode, Phase, counted, keys};
+use proxyshift_model::{Mode, Phase, Verdict, counted, keys};
 use proxyshift_terminal::{BAD, GOOD, HEADING, PLAIN, WARN};
 use serde_json::{Value, json};
 
@@ -101,6 +101,9 @@ impl<'a> Mover<'a> {
                 )
             })?;
         }
+        // A drain takes minutes, in which another node may have failed.
+        self.asking.catch_up().await?;
+        self.still_well()?;
         Ok(self.asking.ask(std::slice::from_ref(name), course.action, course.soak).await?)
     }
 
@@ -112,7 +115,10 @@ impl<'a> Mover<'a> {
         manager: Option<&str>,
     ) -> anyhow::Result<()> {
         let everyone = Fleet::list(&self.asking.api, "").await?;
-        let others = everyone.nodes.values().filter(|node| node.mode().is_some_and(|mode| mode != self.to));
+        let others = everyone
+            .nodes
+            .values()
+            .filter(|node| node.mode() != Some(self.to) && node.verdict() != Some(Verdict::NotApplicable));
         let others = others
             .map(|node| node.name())
             .filter(|name| !self.asking.open.contains_key(*name) && !nodes.iter().any(|node| node == name));

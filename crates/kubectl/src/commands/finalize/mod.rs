@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use proxyshift_cluster::{ProxyDaemonSet, Rest, Split};
-use proxyshift_model::{Mode, keys::KUBE_PROXY_LABEL};
+use proxyshift_model::{Mode, Verdict, keys::KUBE_PROXY_LABEL};
 use proxyshift_terminal::{GOOD, PLAIN, Page};
 use serde_json::{Value, json};
 
@@ -36,8 +36,10 @@ pub struct Args {
 /// The second ConfigMap, which is the first part of a split to come and the last to go.
 pub async fn second_config_map(api: &Rest) -> anyhow::Result<Option<Value>> {
     for mode in Mode::ALL {
-        if let Some(map) =
-            api.get("read the second ConfigMap", &config_map(&Split::second_name(mode))).await?
+        if let Some(map) = api
+            .get("read the second ConfigMap", &config_map(&Split::second_name(mode)))
+            .await?
+            .filter(Split::is_ours)
         {
             return Ok(Some(map));
         }
@@ -141,6 +143,11 @@ fn common_mode(split: &Split, fleet: &Fleet) -> anyhow::Result<Mode> {
         |is: &dyn Fn(&Node) -> bool| some_of(fleet.nodes.values().filter(|node| is(node)).map(Node::name));
     let busy = those(&Node::is_changing);
     ensure!(busy.is_empty(), "these nodes are in the middle of a change: {busy}");
+    let wrong = those(&|node| {
+        node.record().kube_proxies.is_some_and(|count| count != 1)
+            && node.verdict() != Some(Verdict::NotApplicable)
+    });
+    ensure!(wrong.is_empty(), "these nodes run no kube-proxy, or two: {wrong}");
     let declared = |node: &Node| split.serving(node.label(KUBE_PROXY_LABEL)).and_then(|set| set.mode().ok());
     let mode = match &split.second {
         Some((mode, _)) if !those(&|node| node.label(KUBE_PROXY_LABEL) == Some(mode.as_str())).is_empty() => {

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::bail;
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
-use proxyshift_model::keys::KUBE_PROXY_LABEL;
-use proxyshift_terminal::{PLAIN, WARN};
+use proxyshift_model::{Phase, keys::KUBE_PROXY_LABEL};
+use proxyshift_terminal::PLAIN;
 use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use crate::{
-    fleet::{Agent, Asking},
+    fleet::{Agent, Asking, Node},
     objects::{await_that, name_of},
     output::Format,
 };
@@ -49,26 +49,27 @@ pub async fn outdated_pods(
     api.each("list kube-proxy's pods", PODS, &format!("{selector},{HASH_LABEL},{HASH_LABEL}!={hash}"), keep)
         .await?;
     outdated.sort();
-    outdated.retain(|(node, _)| match asking.fleet.nodes.get(node) {
-        Some(found) if found.is_not_ready() => {
-            format.say(WARN, format!("{node}: not Ready, so its pod is left to the DaemonSet"));
-            false
-        }
-        found => found.is_some(),
-    });
+    // An earlier run may have stopped at a kube-proxy that does not sync.
+    let has_failed = |node: &&Node| node.record().verified.is_some_and(|last| last.phase != Phase::Succeeded);
+    let suspects = asking.fleet.nodes.values().filter(has_failed).map(|node| node.name().to_owned());
+    for node in Vec::from_iter(suspects.filter(|name| outdated.iter().all(|(node, _)| node != name))) {
+        await_sync(asking, &node, limit).await?;
+    }
     for group in outdated.chunks(at_once) {
         for (_, pod) in group {
             api.delete("restart kube-proxy", &format!("{PODS}/{pod}"), "Background").await?;
         }
         for (node, _) in group {
             let is_up = async || {
-                Ok(runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}")).await?.then_some(()))
+                asking.fleet.follow(Duration::from_millis(100)).await?;
+                let is_up = is_away(asking, node)
+                    || runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}")).await?;
+                Ok(is_up.then_some(()))
             };
             await_that(&format!("kube-proxy on {node}"), limit, is_up).await?;
         }
         for (node, _) in group {
-            let seen = await_sync(asking, node, limit).await?;
-            format.say(PLAIN, format!("{node}: restarted, {seen}"));
+            format.say(PLAIN, format!("{node}: {}", await_sync(asking, node, limit).await?));
         }
     }
 
@@ -101,21 +102,20 @@ async fn runs_on(api: &Rest, node: &str, selector: &str) -> Result<bool, Error> 
 
 /// A Ready pod has only started. `verify` succeeds once its rules agree with the API.
 async fn await_sync(asking: &mut Asking, node: &String, limit: Duration) -> anyhow::Result<&'static str> {
-    asking.fleet.follow(Duration::from_millis(100)).await?;
-    if asking.fleet.nodes.get(node).is_none_or(|node| node.agent(Timestamp::now()) != Agent::Live) {
-        return Ok("with no agent to show its sync");
-    }
     let start = Instant::now();
     loop {
+        if is_away(asking, node) {
+            return Ok("gone or not Ready, so not waited for");
+        }
+        if asking.fleet.nodes.get(node).is_some_and(|node| node.agent(Timestamp::now()) != Agent::Live) {
+            return Ok("restarted, with no agent to show its sync");
+        }
         for answer in asking.ask_all(std::slice::from_ref(node), "verify").await?.into_values() {
             if answer.is_success() {
-                return Ok("and verified");
+                return Ok("restarted, and verified");
             }
             if start.elapsed() > limit {
-                bail!(
-                    "{node} does not verify after its restart: {} Run the command again to go on with the others",
-                    answer.message
-                );
+                bail!("{node} does not verify after its restart: {}", answer.message);
             }
         }
         asking
@@ -123,4 +123,8 @@ async fn await_sync(asking: &mut Asking, node: &String, limit: Duration) -> anyh
             .follow((start.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30)))
             .await?;
     }
+}
+
+fn is_away(asking: &Asking, node: &str) -> bool {
+    asking.fleet.nodes.get(node).is_none_or(Node::is_not_ready)
 }

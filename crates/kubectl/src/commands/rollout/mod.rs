@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use proxyshift_cluster::{Error, Rest, Split};
-use proxyshift_model::{Action, Mode, Phase, Request, Verdict, counted};
+use proxyshift_model::{Action, Mode, Phase, Request, SignalVerdict, Verdict, counted};
 use proxyshift_terminal::{GOOD, HEADING, PLAIN, Page, WARN};
 use serde_json::{Value, json};
 
@@ -90,6 +90,11 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         );
         return Ok(Exit::Done);
     }
+    let breached = some_of(left.iter().filter(|node| has_breached(node, to)).map(|node| node.name()));
+    ensure!(
+        breached.is_empty(),
+        "these nodes breached a criterion in their soak, and have not gone back: {breached}. Run rollback for them first"
+    );
     let way = Way::of(&Split::read(&api).await?, &left, to, args.arm_all)?;
     ensure!(
         !(args.drain.drain && matches!(way, Way::ArmAll(_))),
@@ -161,6 +166,8 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         for (n, batch) in batches.iter().enumerate() {
             format.say(HEADING, format!("{}: {}", title(n, batch), some_of(&batch.nodes)));
             mover.batch(&batch.nodes, &course(batch.is_canary)).await?;
+            let has_answered = |node| mover.asking.answers.contains_key(node);
+            ensure!(!batch.is_canary || batch.nodes.iter().any(has_answered), "the canary has gone");
         }
         Ok(())
     };
@@ -186,6 +193,14 @@ fn has_failed(node: &Node, to: Mode) -> bool {
             .status()
             .is_some_and(|status| status.phase == Phase::Succeeded && status.request.starts_with("migrate"));
     last.is_some() && !is_settled
+}
+
+/// Asking it again would succeed at once, with no soak.
+fn has_breached(node: &Node, to: Mode) -> bool {
+    let mut signals = node.record().moved.into_iter().flat_map(|last| last.summary.signals);
+    node.mode() == Some(to)
+        && has_failed(node, to)
+        && signals.any(|signal| signal.verdict == SignalVerdict::Regressed)
 }
 
 /// One at a time where the slots cannot be counted.
