@@ -30,6 +30,10 @@ pub enum Role {
     #[command(hide = true)]
     StopProxy { dir: PathBuf },
     #[command(hide = true)]
+    Connect { to: std::net::SocketAddr },
+    #[command(hide = true)]
+    OpenFlows,
+    #[command(hide = true)]
     Measure {
         #[arg(required = true)]
         command: Vec<String>,
@@ -48,6 +52,8 @@ impl Role {
             Role::RestartProxy { dir, program, config, mode } => {
                 proxy::restart(&dir, &program, &config, &mode)
             }
+            Role::Connect { to } => crate::bench::connect(to),
+            Role::OpenFlows => crate::bench::open_flows(),
             Role::Measure { command } => crate::bench::measure(&command),
             Role::StopProxy { dir } => proxy::stop(&dir),
         }

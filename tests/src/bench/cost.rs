@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -10,6 +11,7 @@ use nix::sys::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::milliseconds;
 use crate::Host;
 
 /// What a command took, its children included. The memory is that of the largest process.
@@ -31,6 +33,23 @@ impl Cost {
         let mut costs: Vec<Cost> = std::iter::repeat_with(run).take(runs).collect();
         costs.sort_by_key(|cost| cost.cpu);
         costs[costs.len() / 2]
+    }
+
+    /// CPU ms, wall ms and MiB, for a table.
+    pub fn cells(&self) -> String {
+        format!("{} | {} | {}", milliseconds(self.cpu), milliseconds(self.wall), self.peak_kib / 1024)
+    }
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} ms of CPU, {} ms, {} MiB",
+            milliseconds(self.cpu),
+            milliseconds(self.wall),
+            self.peak_kib / 1024
+        )
     }
 }
 

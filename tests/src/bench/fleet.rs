@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{cost::Cost, milliseconds};
+use super::cost::Cost;
 use crate::Lab;
 
 const NODES: usize = 5000;
@@ -14,8 +14,7 @@ pub(super) fn status(runs: usize) {
     for (name, command) in [("kubectl proxyshift status", plugin), ("kubectl get nodes", "kubectl get nodes")]
     {
         let cost = Cost::median(runs, || Cost::of(&lab, command));
-        let (cpu, wall, memory) = (milliseconds(cost.cpu), milliseconds(cost.wall), cost.peak_kib / 1024);
-        println!("`{name}` on {NODES} Nodes: {cpu} ms of CPU, {wall} ms, {memory} MiB");
+        println!("`{name}` on {NODES} Nodes: {cost}");
     }
 }
 

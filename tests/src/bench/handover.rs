@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use super::{cost::Cost, milliseconds};
-use crate::{Backend, Lab, Output, Proxy, Service, Traffic, TrafficReport};
+use super::{
+    cost::Cost,
+    stage::{Rules, Stage},
+};
+use crate::{Lab, Proxy, Service, Traffic, TrafficReport};
 
-pub(super) fn heading() {
+fn heading() {
     println!(
         "| Services | Switch | By | New connections failed | Open ones broken | Longest pause, s | UDP lost |"
     );
@@ -19,27 +22,41 @@ fn row(services: usize, switch: &str, by: &str, report: &TrafficReport) {
     );
 }
 
-pub(super) fn compare(services: usize) {
-    let lab = Lab::new();
-    lab.api.create(Service::fillers_for_benchmark(services - 1).into_iter().chain([Service::probe()]));
-    lab.start_proxy(Proxy::mode("iptables"));
-    let directions = [("iptables to nftables", "nftables"), ("nftables to iptables", "iptables")];
-    for (switch, to) in directions {
-        row(services, switch, "stock", &lab.switch_the_stock_way(Proxy::mode(to), Traffic::probe()));
+pub(super) fn compare(stage: &Stage) {
+    heading();
+    let mut directions =
+        vec![("iptables to nftables", Rules::IptablesNft, Proxy::mode("nftables"), "nftables")];
+    if !stage.is_large() {
+        directions.push(("nftables to iptables", Rules::Nftables, Proxy::mode("iptables"), "iptables"));
     }
-    let ours = |switch, to: &str, proxy, code| {
-        let (output, report): (Output, _) = lab.hand_over(&format!("--to {to}"), proxy, Traffic::probe());
-        output.exits(code);
-        row(services, switch, "proxyshift", &report);
-    };
-    for (switch, to) in directions {
-        ours(switch, to, Proxy::mode(to), 0);
+    let mut costs = Vec::new();
+    for (switch, from, proxy, to) in directions {
+        stage.serve(from);
+        row(stage.services, switch, "stock", &stage.switch_the_stock_way(proxy.clone(), Traffic::probe()));
+        stage.abandon();
+        stage.serve(from);
+        let command = format!(
+            "proxyshift --state-dir \"$STATE_DIR\" migrate --to {to} --exec '{}'",
+            stage.restart_command(proxy)
+        );
+        let (cost, report) = stage.under_traffic(Traffic::probe(), || Cost::of(stage, &command));
+        row(stage.services, switch, "proxyshift", &report);
+        costs.push(format!("Our own work, {switch}: {cost}"));
+        stage.abandon();
     }
-    ours("nftables mode wipes the rules and dies", "nftables", Proxy::mode("nftables").breaking("nft"), 1);
+    if !stage.is_large() {
+        stage.serve(Rules::IptablesNft);
+        let (output, report) =
+            stage.hand_over("--to nftables", Proxy::mode("nftables").breaking("nft"), Traffic::probe());
+        output.exits(1);
+        row(stage.services, "nftables mode wipes the rules and dies", "proxyshift", &report);
+    }
+    println!("\n{}", costs.join("\n"));
 }
 
 /// Where the kernel has no IPVS this runs in an emulated machine, whose times mean little.
 pub(super) fn compare_ipvs() {
+    heading();
     let lab = Lab::with_ipvs();
     lab.api.create([Service::probe()]);
     let traffic = || Traffic {
@@ -59,14 +76,9 @@ pub(super) fn compare_ipvs() {
 }
 
 /// Arms a node and disarms it at once. iptables-legacy is the one mode that loads large clusters quickly.
-pub(super) fn standby(services: usize, runs: usize) {
-    let lab = Lab::new();
-    lab.api.create(Service::fillers_for_benchmark(services));
-    lab.start_proxy(Proxy::mode("iptables").backend(Backend::Legacy));
+pub(super) fn standby(stage: &Stage, runs: usize) {
+    let node = stage.serve(Rules::Legacy);
     let command = "sh -c 'proxyshift --state-dir \"$STATE_DIR\" migrate --timeout 1ms >steps; grep -q \"^serve .* frontends\" steps'";
-    let cost = Cost::median(runs, || Cost::of(&lab, command));
-    let (cpu, wall, memory) = (milliseconds(cost.cpu), milliseconds(cost.wall), cost.peak_kib / 1024);
-    println!(
-        "{services} Services checked, decoded, served and disarmed: {cpu} ms of CPU, {wall} ms, {memory} MiB"
-    );
+    let cost = Cost::median(runs, || Cost::of(&node, command));
+    println!("{} Services checked, decoded, served and disarmed: {cost}", stage.services);
 }

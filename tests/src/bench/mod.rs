@@ -1,13 +1,19 @@
 //! `cargo lab bench`: proxyshift and the stock tool, side by side on the same state.
 
+mod agent;
+mod connections;
 mod cost;
 mod fleet;
 mod handover;
+mod stage;
 mod tools;
 
-use std::{thread::available_parallelism, time::Duration};
+use std::{cell::LazyCell, thread::available_parallelism, time::Duration};
 
+pub(crate) use agent::open_flows;
+pub(crate) use connections::connect;
 pub(crate) use cost::measure;
+use stage::Stage;
 
 /// Which comparisons to run, and at what sizes.
 #[derive(clap::Args)]
@@ -33,6 +39,14 @@ enum Part {
     Ipvs,
     /// The cost of arming a node
     Standby,
+    /// A new connection's cost through the standby
+    Connections,
+    /// The agent beside node_exporter, for five minutes
+    Idle,
+    /// The agent, with an endpoint change every second
+    Churn,
+    /// A scrape, with 200,000 conntrack entries
+    Scrape,
     /// The plugin's status on 5,000 Nodes
     Fleet,
 }
@@ -46,25 +60,25 @@ impl Bench {
             available_parallelism().map_or(1, usize::from),
             self.runs
         );
-        let (sizes, runs) = (|| self.services.iter().copied(), self.runs.into());
-        for part in &self.parts {
-            match part {
-                Part::Tools => {
-                    tools::heading();
-                    sizes().for_each(|services| tools::compare(services, runs));
+        let runs = self.runs.into();
+        for (n, &services) in self.services.iter().enumerate() {
+            let stage = LazyCell::new(|| Stage::new(services));
+            for part in &self.parts {
+                match part {
+                    Part::Tools => tools::compare(&stage, runs),
+                    Part::Handover => handover::compare(&stage),
+                    Part::Standby => handover::standby(&stage, runs),
+                    Part::Connections => connections::compare(&stage),
+                    Part::Idle => agent::idle(&stage),
+                    Part::Churn => agent::churn(&stage),
+                    Part::Scrape => agent::scrape(&stage),
+                    // The rest have sizes of their own.
+                    _ if n > 0 => continue,
+                    Part::Ipvs => handover::compare_ipvs(),
+                    Part::Fleet => fleet::status(runs),
                 }
-                Part::Handover => {
-                    handover::heading();
-                    sizes().for_each(handover::compare);
-                }
-                Part::Ipvs => {
-                    handover::heading();
-                    handover::compare_ipvs();
-                }
-                Part::Fleet => fleet::status(runs),
-                Part::Standby => sizes().for_each(|services| handover::standby(services, runs)),
+                println!();
             }
-            println!();
         }
     }
 }

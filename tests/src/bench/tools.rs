@@ -1,66 +1,58 @@
 //! One command against another, on rules that real kube-proxy programmed.
 
-use super::{cost::Cost, milliseconds};
-use crate::{Backend, Lab, Proxy, Service};
+use super::{
+    cost::Cost,
+    stage::{Rules, Stage},
+};
+use crate::Host;
 
-pub(super) fn heading() {
+pub(super) fn compare(stage: &Stage, runs: usize) {
     println!(
         "| Services | Rules | Work | CPU ms | Wall ms | MiB | Beside | CPU ms | Wall ms | MiB | CPU ratio |"
     );
     println!("|---|---|---|---|---|---|---|---|---|---|---|");
-}
-
-pub(super) fn compare(services: usize, runs: usize) {
-    for (rules, mode, backend, lister) in [
-        ("iptables-nft", "iptables", Backend::Nft, "iptables-save"),
-        ("iptables-legacy", "iptables", Backend::Legacy, "iptables-save"),
-        ("nftables", "nftables", Backend::Nft, "nft list ruleset"),
-    ] {
-        let lab = Lab::new();
-        let node = lab.backend(backend);
-        lab.api.create(Service::fillers_for_benchmark(services));
-        lab.start_proxy(Proxy::mode(mode).backend(backend));
-        let row = |work: &str, ours: Cost, tool: &str, stock: Cost| {
-            let cells = |cost: Cost| {
-                format!("{} | {} | {}", milliseconds(cost.cpu), milliseconds(cost.wall), cost.peak_kib / 1024)
-            };
-            let ratio = ours.cpu.as_secs_f64() / stock.cpu.as_secs_f64();
+    for rules in Rules::ALL {
+        let row = |work: &str, ours: Cost, tool: &str, stock: Option<Cost>| {
+            let beside = stock.map_or("over 120,000 | | |".to_owned(), |stock| {
+                format!("{} | {:.2}", stock.cells(), ours.cpu.as_secs_f64() / stock.cpu.as_secs_f64())
+            });
             println!(
-                "| {services} | {rules} | `{work}` | {} | `{tool}` | {} | {ratio:.2} |",
-                cells(ours),
-                cells(stock)
+                "| {} | {} | `{work}` | {} | `{tool}` | {beside} |",
+                stage.services,
+                rules.name(),
+                ours.cells()
             );
         };
-        let ours = |args: &str| Cost::of(&node, &format!("proxyshift --state-dir \"$STATE_DIR\" {args}"));
+        let ours = |node: &Host, args: &str| {
+            Cost::of(node, &format!("proxyshift --state-dir \"$STATE_DIR\" {args}"))
+        };
 
-        row(
-            "inspect",
-            Cost::median(runs, || ours("inspect")),
-            lister,
-            Cost::median(runs, || Cost::of(&node, lister)),
-        );
+        let (node, lister) =
+            (stage.load(rules), if rules == Rules::Nftables { "nft list ruleset" } else { "iptables-save" });
+        let listing = Some(Cost::median(runs, || Cost::of(&node, lister)));
+        row("inspect", Cost::median(runs, || ours(&node, "inspect")), lister, listing);
+        if stage.proxy_pid().is_some() {
+            row("check", Cost::median(runs, || ours(&node, "check")), lister, listing);
+        }
 
-        row(
-            "check",
-            Cost::median(runs, || ours("check")),
-            lister,
-            Cost::median(runs, || Cost::of(&node, lister)),
-        );
-
-        // kube-proxy writes the rules anew for each run: their order decides what the stock tools cost.
-        let removal = |remove: &dyn Fn() -> Cost| {
+        // The rules are written anew for each run: their order decides what the stock tools cost.
+        let (runs, mut is_loaded) = (if stage.is_large() { 1 } else { runs }, true);
+        let mut removal = |remove: &dyn Fn() -> Cost| {
             Cost::median(runs, || {
-                lab.start_proxy(Proxy::mode(mode).backend(backend));
-                lab.stop_proxy();
+                if !std::mem::take(&mut is_loaded) {
+                    stage.load(rules);
+                }
+                stage.abandon();
                 remove()
             })
         };
-        let cleanup = removal(&|| ours(&format!("cleanup --mode {mode} --apply")));
+        let cleanup = removal(&|| ours(&node, &format!("cleanup --mode {} --apply", rules.mode())));
+        let stock = removal(&|| Cost::of(&node, "sh -c 'timeout 120 kube-proxy --cleanup || [ $? = 124 ]'"));
         row(
             "cleanup --apply",
             cleanup,
             "kube-proxy --cleanup",
-            removal(&|| Cost::of(&node, "kube-proxy --cleanup")),
+            Some(stock).filter(|cost| cost.wall.as_secs() < 120),
         );
     }
 }

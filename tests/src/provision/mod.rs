@@ -21,7 +21,7 @@ pub(crate) use download::go_arch;
 pub use helm::helm;
 pub(crate) use kernel::GuestKernel;
 pub use kubernetes::{OLDER_RELEASES, RELEASE};
-pub use prometheus::prometheus;
+pub use prometheus::{node_exporter, prometheus};
 
 /// Where Debian keeps its programs. `sudo` and `su` do not always put all of it on PATH.
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

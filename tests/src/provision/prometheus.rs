@@ -17,3 +17,12 @@ pub fn prometheus() -> Result<PathBuf> {
     })?;
     Ok(root.join("usr/bin"))
 }
+
+/// Debian's node_exporter, unpacked likewise.
+pub fn node_exporter() -> Result<PathBuf> {
+    let cache = Cache::open()?;
+    let root = cache.entry("node-exporter", |dir| {
+        debian::unpack(&cache, dir, || Ok("prometheus-node-exporter".into()))
+    })?;
+    Ok(root.join("usr/bin/prometheus-node-exporter"))
+}

@@ -1,0 +1,127 @@
+//! What the daemon costs: idle, under churn, and for a scrape.
+
+use std::{
+    net::{Ipv4Addr, UdpSocket},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use super::stage::{Rules, Stage};
+use crate::{Host, NODE_NAME, Pod, Process, eventually_within, provision};
+
+const AGENT: &str = "http://127.0.0.1:19249/metrics";
+const EXPORTER: &str = "http://127.0.0.1:9100/metrics";
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
+const FLOWS: u32 = 200_000;
+
+pub(super) fn idle(stage: &Stage) {
+    let node = stage.serve(Rules::Nftables);
+    let exporter = provision::node_exporter().expect("cannot install node_exporter");
+    let exporter = node.spawn(&format!("exec {} --web.listen-address 127.0.0.1:9100", exporter.display()));
+    let watches = node_calls(stage, "apiserver_longrunning_requests", "WATCH");
+    let agent = start(&node);
+    let writes = || node_calls(stage, "apiserver_request_total", "PATCH");
+    let (first_writes, both) =
+        (writes(), [("proxyshift agent", &agent, AGENT), ("node_exporter", &exporter, EXPORTER)]);
+    let (start, before) = (Instant::now(), both.map(|(_, process, _)| cpu(&node, process)));
+    for _ in 0..20 {
+        sleep(SCRAPE_INTERVAL);
+        both.iter().for_each(|(.., url)| assert!(node.http_get(url).is_some(), "{url}"));
+    }
+    println!("| Services | Idle, scraped every 15 s | % of a core | MiB | Peak MiB |\n|---|---|---|---|---|");
+    for ((name, process, _), before) in both.into_iter().zip(before) {
+        let share = (cpu(&node, process) - before) / start.elapsed().as_secs_f64() * 100.0;
+        let [now, peak] = ["VmRSS", "VmHWM"].map(|field| memory(&node, process, field));
+        println!("| {} | {name} | {share:.3} | {now} | {peak} |", stage.services);
+    }
+    let watches = node_calls(stage, "apiserver_longrunning_requests", "WATCH") - watches;
+    println!("\nIn five minutes the agent held {watches} watch and made {} write.", writes() - first_writes);
+}
+
+/// A large kube-proxy batches its changes, so a neighbour also commits every second.
+pub(super) fn churn(stage: &Stage) {
+    let node = stage.serve(Rules::Nftables);
+    let agent = start(&node);
+    let neighbour =
+        node.spawn("while sleep 1; do nft add table ip neighbour; nft delete table ip neighbour; done");
+    let (began, before, first_scan) = (Instant::now(), cpu(&node, &agent), scans(&node));
+    // From the end of one scan to the end of a later one, so that their rests count in full.
+    for (second, pod) in (1..).zip([Pod::A, Pod::B].into_iter().cycle()) {
+        stage.api.set_endpoints("probe", &[pod]);
+        sleep(Duration::from_secs(second).saturating_sub(began.elapsed()));
+        let is_rested = second >= 60 && scans(&node) >= first_scan + 2.0;
+        assert!(second < 900, "no scan finishes");
+        if is_rested {
+            break;
+        }
+    }
+    let share = (cpu(&node, &agent) - before) / began.elapsed().as_secs_f64() * 100.0;
+    let (_, page) = node.http_get(AGENT).expect("metrics");
+    assert!(page.contains("source_up{source=\"residue\"} 1"), "the scans were incomplete");
+    println!(
+        "{} Services with a change every second: {share:.2}% of a core over {} s and {} scans; {} MiB afterwards, {} at the peak",
+        stage.services,
+        began.elapsed().as_secs(),
+        scans(&node) - first_scan,
+        memory(&node, &agent, "VmRSS"),
+        memory(&node, &agent, "VmHWM"),
+    );
+    neighbour.kill();
+    stage.api.set_endpoints("probe", &[Pod::A, Pod::B]);
+}
+
+pub(super) fn scrape(stage: &Stage) {
+    const SCRAPES: u32 = 500;
+    let node = stage.serve(Rules::Nftables);
+    let agent = start(&node);
+    node.sh("sysctl -w net.netfilter.nf_conntrack_udp_timeout=600; proxyshift-lab open-flows");
+    let (entries, before) = (node.sh("conntrack -C"), cpu(&node, &agent));
+    node.sh(&format!("curl --disable -fsS '{AGENT}?[1-{SCRAPES}]' >/dev/null"));
+    let each = (cpu(&node, &agent) - before) / f64::from(SCRAPES) * 1e3;
+    println!("A scrape with {} conntrack entries: {each:.2} ms of CPU", entries.trim());
+    node.sh("conntrack -F");
+}
+
+/// Runs inside the node.
+pub(crate) fn open_flows() -> Result<()> {
+    let socket = UdpSocket::bind("127.0.0.1:0")?;
+    for n in 0..FLOWS {
+        socket.send_to(b"", (Ipv4Addr::from_bits(0x7f01_0000 + n), 9))?;
+    }
+    Ok(())
+}
+
+/// Returns once it has scanned the node.
+fn start(node: &Host) -> Process {
+    let agent = node.spawn_proxyshift(&format!("agent --node-name {NODE_NAME}"));
+    eventually_within(Duration::from_secs(120), "the first scan", || scans(node) > 0.0);
+    sleep(Duration::from_secs(1));
+    agent
+}
+
+fn scans(node: &Host) -> f64 {
+    node.http_get(AGENT).map_or(0.0, |(_, page)| sum(&page, &["proxyshift_scans_total"]))
+}
+
+fn node_calls(stage: &Stage, metric: &str, verb: &str) -> f64 {
+    let page = stage.api.get("/metrics");
+    sum(page.as_str().unwrap_or_default(), &[metric, "resource=\"nodes\"", &format!("verb=\"{verb}\"")])
+}
+
+fn sum(page: &str, words: &[&str]) -> f64 {
+    let lines =
+        page.lines().filter(|line| !line.starts_with('#') && words.iter().all(|word| line.contains(word)));
+    lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+}
+
+/// In seconds, with the children that have ended.
+fn cpu(node: &Host, process: &Process) -> f64 {
+    let ticks = node.sh(&format!("awk '{{print $14 + $15 + $16 + $17}}' /proc/{}/stat", process.pid()));
+    ticks.trim().parse::<f64>().expect("a number") / 100.0
+}
+
+fn memory(node: &Host, process: &Process, field: &str) -> String {
+    node.sh(&format!("awk '/^{field}/ {{printf \"%.0f\", $2 / 1024}}' /proc/{}/status", process.pid()))
+}
