@@ -6,6 +6,7 @@ use std::{
 };
 
 use proxyshift_handover::{Pending, pending};
+use proxyshift_kernel::memory;
 use proxyshift_model::{Backend, Family, Mode, Observation, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
@@ -88,7 +89,13 @@ impl Monitor {
             return;
         }
         let ((observation, latency), effort) = Effort::of(|| host.finder.observe_with_latency());
-        let scan = wants_scan(self, &observation).then(|| Effort::of(|| host.survey(&observation)));
+        let scan = wants_scan(self, &observation).then(|| {
+            Effort::of(|| {
+                let survey = host.survey(&observation);
+                memory::release_unused();
+                survey
+            })
+        });
         if let Some((_, effort)) = &scan {
             debug!(cpu_seconds = effort.cost.as_secs_f64(), "scanned the node");
             let standing = Standing::of(&observation);

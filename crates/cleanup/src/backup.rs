@@ -153,7 +153,7 @@ impl Backup {
     /// `first` is where this table's built-in chains start in the backup.
     fn save_legacy(&mut self, table: &Table, edit: &TableEdit<'_>, first: usize) -> Result<(), Error> {
         Script::check_program(&table.id)?;
-        let saved = SavedTable::read(&table.id)?;
+        let mut saved = SavedTable::read(&table.id)?;
         for chain in &mut self.built_in_chains[first..] {
             for rule in table
                 .rules(&chain.name)
@@ -168,7 +168,7 @@ impl Backup {
             }
         }
         let rules: BTreeMap<_, _> =
-            edit.chains.iter().map(|&chain| (chain.to_owned(), saved.rules(chain).to_vec())).collect();
+            edit.chains.iter().map(|&chain| (chain.to_owned(), saved.take(chain))).collect();
         if let Some((chain, _)) =
             rules.iter().find(|(_, rules)| !rules.iter().all(|rule| Script::can_write(rule)))
         {

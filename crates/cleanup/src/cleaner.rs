@@ -1,4 +1,4 @@
-use std::{collections::BTreeSet, path::Path};
+use std::{borrow::Cow, collections::HashSet, path::Path};
 
 use proxyshift_dataplane::{Assessment, Object, Owned, Summary};
 use proxyshift_kernel::sysctl;
@@ -76,7 +76,8 @@ impl Cleaner<'_> {
         let backup = (is_same && journal.boot_id == sysctl::boot_id().ok()?)
             .then(|| Backup::load(self.state, Some(&journal.backup)))?
             .ok()?;
-        keys(plan).is_subset(&keys(&backup.plan)).then_some(backup)
+        let has_all = keys(plan).is_subset(&keys(&backup.plan));
+        has_all.then_some(backup)
     }
 
     /// What a crash left unfinished, in words.
@@ -152,13 +153,13 @@ impl Cleaner<'_> {
         Journal::end(self.state)?;
 
         let mut plan = backup.plan;
-        let present: BTreeSet<_> =
+        let present: HashSet<_> =
             planned.assessment.owned.iter().map(|owned| key(owned.mode, &owned.object)).collect();
         plan.remove.retain(|removal| !present.contains(&key(removal.mode, &removal.object)));
-        let known: BTreeSet<_> = plan.keep.iter().map(|kept| key(kept.mode, &kept.object)).collect();
-        plan.keep.extend(
-            planned.plan.keep.into_iter().filter(|kept| !known.contains(&key(kept.mode, &kept.object))),
-        );
+        let known: HashSet<_> = plan.keep.iter().map(|kept| key(kept.mode, &kept.object)).collect();
+        let news = planned.plan.keep.iter().filter(|kept| !known.contains(&key(kept.mode, &kept.object)));
+        let news: Vec<_> = news.cloned().collect();
+        plan.keep.extend(news);
         tracing::info!(
             backup = backup.id,
             removed = plan.remove.len(),
@@ -196,14 +197,16 @@ impl Cleaner<'_> {
     }
 }
 
-fn keys(plan: &Plan) -> BTreeSet<(Mode, Object)> {
+fn keys(plan: &Plan) -> HashSet<(Mode, Cow<'_, Object>)> {
     plan.remove.iter().map(|Removal { mode, object }| key(*mode, object)).collect()
 }
 
 /// Names an object across readings: a jump's handle changes with its position in iptables-legacy.
-fn key(mode: Mode, object: &Object) -> (Mode, Object) {
-    let mut object = object.clone();
-    if let Object::Jump { handle, .. } = &mut object {
+fn key(mode: Mode, object: &Object) -> (Mode, Cow<'_, Object>) {
+    let mut object = Cow::Borrowed(object);
+    if matches!(*object, Object::Jump { .. })
+        && let Object::Jump { handle, .. } = object.to_mut()
+    {
         *handle = 0;
     }
     (mode, object)

@@ -23,7 +23,7 @@ pub(crate) fn delete_misdirected(
     frontends: &BTreeSet<Frontend>,
 ) -> Result<usize, Error> {
     let local = local_addresses(assessment.snapshot.links.items());
-    let mut suspects = suspects(frontends, &local)?;
+    let mut suspects = suspects(frontends, &local, |_| true)?;
     let wanted: BTreeSet<Frontend> = suspects.iter().flat_map(|flow| addressed(flow, &local)).collect();
     let mut backends = Backends::new();
     for plane in assessment.programmed.clone() {

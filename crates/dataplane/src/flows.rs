@@ -18,14 +18,21 @@ pub fn local_addresses(links: &[Link]) -> HashSet<IpAddr> {
 
 /// The entries for these frontends that would not end by themselves if they led nowhere. An
 /// answered TCP or SCTP connection has a live peer; a UDP sender, or a handshake that nobody
-/// answers, keeps its entry alive for ever.
-pub fn suspects(frontends: &BTreeSet<Frontend>, local: &HashSet<IpAddr>) -> Result<Vec<Flow>, Error> {
+/// answers, keeps its entry alive for ever. Only those `wanted` take memory.
+pub fn suspects(
+    frontends: &BTreeSet<Frontend>,
+    local: &HashSet<IpAddr>,
+    wanted: impl Fn(&Flow) -> bool,
+) -> Result<Vec<Flow>, Error> {
     let mut found = Vec::new();
     if !frontends.is_empty() {
         conntrack::for_each(|flow| {
             let may_linger =
                 !flow.has_reply() || flow.is_ipvs() || (flow.protocol == Protocol::Udp && flow.is_diverted());
-            if may_linger && addressed(&flow, local).any(|frontend| frontends.contains(&frontend)) {
+            if may_linger
+                && addressed(&flow, local).any(|frontend| frontends.contains(&frontend))
+                && wanted(&flow)
+            {
                 found.push(flow);
             }
         })?;

@@ -10,6 +10,7 @@ pub mod ipvs;
 pub mod ipvs_templates;
 pub mod links;
 pub mod local_routes;
+pub mod memory;
 pub mod nfacct;
 pub mod nftables;
 pub mod ruleset;

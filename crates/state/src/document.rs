@@ -1,7 +1,7 @@
 //! The file format: `proxyshift-KIND VERSION`, one line of JSON, an attachment, and a CRC-32 of all three.
 
 use std::{
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     path::Path,
 };
 
@@ -24,15 +24,26 @@ pub trait Document: Serialize + DeserializeOwned {
 }
 
 pub(crate) fn encode<D: Document>(out: &mut impl Write, document: &D, attachment: &[u8]) -> io::Result<()> {
-    let mut head = format!("proxyshift-{} {}\n", D::KIND, D::VERSION).into_bytes();
-    serde_json::to_writer(&mut head, document)?;
-    head.push(b'\n');
-    let mut checksum = crc32fast::Hasher::new();
-    for part in [&head[..], attachment] {
-        checksum.update(part);
-        out.write_all(part)?;
-    }
+    let mut summed = BufWriter::with_capacity(64 << 10, Summed(&mut *out, crc32fast::Hasher::new()));
+    writeln!(summed, "proxyshift-{} {}", D::KIND, D::VERSION)?;
+    serde_json::to_writer(&mut summed, document)?;
+    summed.write_all(b"\n")?;
+    summed.write_all(attachment)?;
+    let Summed(out, checksum) = summed.into_inner().map_err(io::IntoInnerError::into_error)?;
     writeln!(out, "{:08x}", checksum.finalize())
+}
+
+/// Keeps the checksum of what goes through it, so that a large document is never whole in memory.
+struct Summed<W>(W, crc32fast::Hasher);
+
+impl<W: Write> Write for Summed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&written| self.1.update(&bytes[..written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 const TRAILER: usize = "00000000\n".len();

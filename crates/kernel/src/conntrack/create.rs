@@ -20,6 +20,7 @@ const CONFIRMED: u32 = 1 << 3;
 const PROGRESS: u32 = 0b110;
 /// The new entry knows no sequence numbers, so it must not judge windows.
 const BE_LIBERAL: [u8; 2] = [0x08, 0x08];
+const ENCODED_AT_ONCE: usize = 256;
 
 /// One socket to the conntrack table, for many requests in a short time.
 pub struct Table(Socket);
@@ -42,18 +43,18 @@ impl Table {
     /// other; each is returned with its flow's position, and `None` if the tuple is taken.
     pub fn create_translated(&mut self, flows: &[Flow]) -> Result<Vec<(usize, Option<Error>)>, Error> {
         let action = "create a conntrack entry";
-        let mut requests = Messages::default();
-        flows.iter().for_each(|flow| describe(&mut requests, flow));
-        let refusals = self
-            .0
-            .execute_each(action, &requests)?
-            .into_iter()
-            .map(|(index, number)| (index, Errno::from_raw(number)));
-        Ok(refusals
-            .map(|(index, errno)| {
-                (index, (errno != Errno::EEXIST).then(|| Error::Kernel { action: action.to_owned(), errno }))
-            })
-            .collect())
+        let mut refusals = Vec::new();
+        for (first, flows) in (0..).step_by(ENCODED_AT_ONCE).zip(flows.chunks(ENCODED_AT_ONCE)) {
+            let mut requests = Messages::default();
+            flows.iter().for_each(|flow| describe(&mut requests, flow));
+            for (index, number) in self.0.execute_each(action, &requests)? {
+                let errno = Errno::from_raw(number);
+                let error =
+                    (errno != Errno::EEXIST).then(|| Error::Kernel { action: action.to_owned(), errno });
+                refusals.push((first + index, error));
+            }
+        }
+        Ok(refusals)
     }
 }
 

@@ -23,6 +23,7 @@ pub(super) const MARK: u16 = 8;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 pub(super) const LABELS: u16 = 22;
+const STATUS_MASK: u16 = 26;
 
 const SEEN_REPLY: u32 = 1 << 1;
 const DESTINATION_NAT: u32 = 1 << 5;
@@ -76,15 +77,23 @@ impl Flow {
 }
 
 /// Streams every flow, so that memory does not grow with the table.
-pub fn for_each(mut each: impl FnMut(Flow)) -> Result<(), Error> {
-    if !super::is_loaded() {
-        return Ok(());
-    }
+pub fn for_each(each: impl FnMut(Flow)) -> Result<(), Error> {
+    list(Messages::default().netfilter(SUBSYSTEM, GET, NLM_F_DUMP, 0), each)
+}
+
+/// Streams IPVS's flows. From Linux 5.15 the kernel itself leaves out those with a NAT binding.
+pub fn for_each_ipvs(mut each: impl FnMut(Flow)) -> Result<(), Error> {
     let mut request = Messages::default();
-    request.netfilter(SUBSYSTEM, GET, NLM_F_DUMP, 0);
-    Socket::netfilter()?.dump("list connections", &request, |payload| {
-        decode(body(payload)).into_iter().for_each(&mut each)
-    })?;
+    request.netfilter(SUBSYSTEM, GET, NLM_F_DUMP, 0).be32(STATUS, 0).be32(STATUS_MASK, DESTINATION_NAT);
+    list(&request, |flow| Some(flow).filter(Flow::is_ipvs).into_iter().for_each(&mut each))
+}
+
+fn list(request: &Messages, mut each: impl FnMut(Flow)) -> Result<(), Error> {
+    if super::is_loaded() {
+        Socket::netfilter()?.dump("list connections", request, |payload| {
+            decode(body(payload)).into_iter().for_each(&mut each)
+        })?;
+    }
     Ok(())
 }
 

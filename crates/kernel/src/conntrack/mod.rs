@@ -5,7 +5,7 @@ mod flow;
 mod statistics;
 
 pub use create::Table;
-pub use flow::{Flow, Tuple, delete, for_each};
+pub use flow::{Flow, Tuple, delete, for_each, for_each_ipvs};
 pub use statistics::{Statistics, statistics};
 
 const SUBSYSTEM: u8 = 1;

@@ -15,6 +15,9 @@ use crate::Error;
 
 /// The kernel fills at most 32 KiB a read, and restarts its walk for each: smaller reads cost far more.
 const READ_SIZE: usize = 64 << 10;
+/// The kernel allocates and clears a whole read for each dump. This much fits its slab of 8 KiB,
+/// and is what a kernel with large pages sends at the least.
+const SHORT_READ_SIZE: usize = 8192 - 320;
 /// So many errors fit in the default receive buffer.
 const REQUESTS_PER_SEND: usize = 128;
 
@@ -29,6 +32,11 @@ pub(crate) type Refusal = (usize, i32);
 impl Socket {
     pub fn netfilter() -> Result<Socket, Error> {
         Socket::open(NETLINK_NETFILTER)
+    }
+
+    /// For thousands of dumps of a few messages each.
+    pub fn for_short_dumps(self) -> Socket {
+        Socket { buffer: Vec::with_capacity(SHORT_READ_SIZE), ..self }
     }
 
     pub fn route() -> Result<Socket, Error> {
@@ -149,7 +157,8 @@ impl Socket {
     fn receive(&mut self, flags: i32) -> io::Result<()> {
         loop {
             self.buffer.clear();
-            match self.inner.recv(&mut self.buffer, flags) {
+            match self.inner.recv(&mut self.buffer, flags | libc::MSG_TRUNC) {
+                Ok(length) if length > self.buffer.len() => return Err(Errno::EMSGSIZE.into()),
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 other => return other.map(drop),
             }

@@ -16,12 +16,26 @@ const DUMP_ATTEMPTS: usize = 12;
 /// One socket to nf_tables. Closing it waits for the kernel to free what a batch deleted.
 pub struct Connection {
     pub(super) socket: Socket,
+    /// The kernel remembers a socket's largest read, so short dumps have their own.
+    short: Option<Socket>,
     unsettled: bool,
 }
 
 impl Connection {
     pub fn open() -> Result<Connection, Error> {
-        Ok(Connection { socket: Socket::netfilter()?, unsettled: false })
+        Ok(Connection { socket: Socket::netfilter()?, short: None, unsettled: false })
+    }
+
+    /// Runs `work`, whose dumps are of per-Service chains or their sets.
+    pub(super) fn in_short_dumps<T>(
+        &mut self,
+        work: impl FnOnce(&mut Connection) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let short = self.short.take().map_or_else(|| Socket::netfilter().map(Socket::for_short_dumps), Ok)?;
+        let usual = std::mem::replace(&mut self.socket, short);
+        let result = work(self);
+        self.short = Some(std::mem::replace(&mut self.socket, usual));
+        result
     }
 
     /// Whether every dump so far was of one consistent state.

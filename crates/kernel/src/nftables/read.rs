@@ -58,7 +58,7 @@ pub(crate) fn load_reachable(
             continue;
         }
         if table.chains.get(&chain).is_some_and(|known| known.rules.is_none()) {
-            load_chain(connection, table, &chain, scope)?;
+            connection.in_short_dumps(|connection| load_chain(connection, table, &chain, scope))?;
         }
         queue.extend(table.rules(&chain).iter().flat_map(|rule| table.targets(rule)).map(str::to_owned));
         seen.insert(chain);
@@ -72,7 +72,9 @@ fn load_chain(
     chain: &str,
     scope: &dyn Scope,
 ) -> Result<(), Error> {
-    let rules = connection.rules(&table.id, chain)?;
+    let mut rules = connection.rules(&table.id, chain)?;
+    // Most chains have two rules, and a large node has 60,000 chains.
+    rules.shrink_to_fit();
     for name in rules.iter().flat_map(Rule::sets) {
         // A neighbour's named set can hold a whole country's addresses.
         if let Some(set) = table.sets.get_mut(name)

@@ -80,7 +80,9 @@ impl Archive {
         for raw in connection.raw_objects(command::GET_CHAIN, &table.id, chain::NAME)? {
             let Some(name) = body(&raw).name(chain::NAME).filter(|name| wanted(name)) else { continue };
             self.push(Record::Chain, &raw);
-            for raw in connection.collect_rules(&table.id, &name, <[u8]>::to_vec)? {
+            for raw in
+                connection.in_short_dumps(|short| short.collect_rules(&table.id, &name, <[u8]>::to_vec))?
+            {
                 if !all_sets && !table.sets.is_empty() {
                     used_sets
                         .extend(expressions::rule(table.id.family, body(&raw)).sets().map(str::to_owned));
@@ -92,7 +94,9 @@ impl Archive {
             let Some((name, set)) = objects::set(body(&raw)) else { continue };
             if all_sets || (set.anonymous && used_sets.contains(&name)) {
                 self.push(Record::Set, &raw);
-                self.add_elements(connection, &table.id, &name, set.intervals)?;
+                let mut add =
+                    |connection: &mut _| self.add_elements(connection, &table.id, &name, set.intervals);
+                if set.anonymous { connection.in_short_dumps(add)? } else { add(connection)? }
             }
         }
         Ok(())

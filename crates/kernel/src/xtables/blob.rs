@@ -1,7 +1,5 @@
 //! Decodes the block of entries that is one x_tables table.
 
-use std::collections::HashMap;
-
 use ipnet::IpNet;
 use proxyshift_model::{Backend, Family};
 
@@ -15,6 +13,7 @@ use crate::{
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// Size, name and revision, in front of each match and target.
 const EXTENSION_HEADER: usize = 32;
+const SHRINK_STEP: usize = 4 << 20;
 
 /// Offsets in `ipt_entry` and `ip6t_entry`.
 struct Layout {
@@ -51,45 +50,78 @@ struct Extension<'a> {
     data: &'a [u8],
 }
 
-/// `starts` has the offset of each built-in chain that the table has, in hook order.
+/// A chain's place in the blob.
+struct Span {
+    name: String,
+    hook: Option<Hook>,
+    rules: usize,
+    /// Where its first rule is, and its last entry: the policy, or the return of a user's chain.
+    first: usize,
+    last: Option<usize>,
+}
+
+/// `starts` has the offset of each built-in chain that the table has, in hook order. The entries begin
+/// at `header` in `buffer`, which shrinks as its chains are decoded: a large one has 60 MB.
 pub(crate) fn decode(
     family: Family,
     name: &str,
     starts: [Option<usize>; 5],
-    blob: &[u8],
+    (mut buffer, header): (Vec<u8>, usize),
     wants_rules: &dyn Fn(&TableId, &str) -> bool,
 ) -> Result<Table, Error> {
-    let malformed = || Error::Malformed("an x_tables table");
-    let entries = split(&layout(family), blob).ok_or_else(malformed)?;
+    let (layout, malformed) = (layout(family), || Error::Malformed("an x_tables table"));
+    let spans = buffer.get(header..).and_then(|blob| spans(&layout, starts, blob)).ok_or_else(malformed)?;
+    let name_at = |offset| Some(&*spans[spans.binary_search_by_key(&offset, |span| span.first).ok()?].name);
 
-    // A chain runs to the next head. Its last entry is its policy, or the return of a user's chain.
-    let mut heads: Vec<(usize, String, Option<Hook>)> = Vec::new();
-    let mut ends = Vec::new();
-    for (index, entry) in entries.iter().enumerate() {
-        if let Some(hook) = starts.iter().position(|&start| start == Some(entry.offset)) {
-            heads.push((index, BUILT_IN[hook].to_owned(), Some(Hook::IP[hook])));
-            ends.push(index);
-        } else if entry.target.name == b"ERROR" {
-            heads.push((index + 1, name_from(entry.target.data), None));
-            ends.push(index);
+    let (mut table, mut chains) =
+        (Table::new(TableId::new(Backend::Legacy, family, name)), Vec::with_capacity(spans.len()));
+    for span in spans.iter().rev() {
+        let blob = &buffer[header..];
+        let last = span.last.and_then(|offset| entry(&layout, blob, offset)).ok_or_else(malformed)?;
+        let drops = Struct(last.target.data).u32(0) == Some(-1i32 as u32);
+        let mut chain = Chain { base: span.hook.map(|hook| base(name, hook, drops)), rules: None };
+        if wants_rules(&table.id, &span.name) {
+            let (rules, mut offset) = (chain.rules.insert(Vec::with_capacity(span.rules)), span.first);
+            while offset < last.offset {
+                let entry = entry(&layout, blob, offset).ok_or_else(malformed)?;
+                rules.push(rule(family, &entry, rules.len() as u64 + 1, &name_at).ok_or_else(malformed)?);
+                offset += entry.bytes.len();
+            }
+        }
+        chains.push(chain);
+        if buffer.len() - span.first > SHRINK_STEP {
+            buffer.truncate(header + span.first);
+            buffer.shrink_to_fit();
         }
     }
-    let names: HashMap<usize, &str> =
-        heads.iter().filter_map(|(first, name, _)| Some((entries.get(*first)?.offset, &**name))).collect();
-
-    let mut table = Table::new(TableId::new(Backend::Legacy, family, name));
-    for ((first, chain, hook), &end) in heads.iter().zip(ends.iter().skip(1)) {
-        let (last, body) = entries.get(*first..end).and_then(<[_]>::split_last).ok_or_else(malformed)?;
-        let base = hook.map(|hook| base(name, hook, Struct(last.target.data).u32(0) == Some(-1i32 as u32)));
-        let rules = if wants_rules(&table.id, chain) {
-            let decoded = body.iter().zip(1..).map(|(entry, position)| rule(family, entry, position, &names));
-            Some(decoded.collect::<Option<_>>().ok_or_else(malformed)?)
-        } else {
-            None
-        };
-        table.chains.insert(chain.clone(), Chain { base, rules });
-    }
+    table.chains = spans.into_iter().map(|span| span.name).zip(chains.into_iter().rev()).collect();
     Ok(table)
+}
+
+/// A chain runs to the next head. The last head only ends the table.
+fn spans(layout: &Layout, starts: [Option<usize>; 5], blob: &[u8]) -> Option<Vec<Span>> {
+    let (mut spans, mut offset) = (Vec::<Span>::new(), 0);
+    while offset < blob.len() {
+        let found = entry(layout, blob, offset)?;
+        let next = offset + found.bytes.len();
+        if let Some(hook) = starts.iter().position(|&start| start == Some(offset)) {
+            let (name, hook) = (BUILT_IN[hook].to_owned(), Some(Hook::IP[hook]));
+            spans.push(Span { name, hook, rules: 0, first: offset, last: Some(offset) });
+        } else if found.target.name == b"ERROR" {
+            spans.push(Span {
+                name: name_from(found.target.data),
+                hook: None,
+                rules: 0,
+                first: next,
+                last: None,
+            });
+        } else if let Some(span) = spans.last_mut() {
+            span.rules += usize::from(span.last.replace(offset).is_some());
+        }
+        offset = next;
+    }
+    spans.pop();
+    Some(spans)
 }
 
 fn base(table: &str, hook: Hook, drops_by_default: bool) -> Base {
@@ -104,18 +136,13 @@ fn base(table: &str, hook: Hook, drops_by_default: bool) -> Base {
     Base { hook, priority, kind, drops_by_default }
 }
 
-fn split<'a>(layout: &Layout, blob: &'a [u8]) -> Option<Vec<Entry<'a>>> {
-    let (mut entries, mut offset) = (Vec::new(), 0);
-    while offset < blob.len() {
-        let rest = Struct(&blob[offset..]);
-        let target_offset = usize::from(rest.u16(layout.target_offset)?);
-        let bytes = rest.slice(0, rest.u16(layout.target_offset + 2)?.into())?;
-        let matches = bytes.get(layout.counters + 16..target_offset)?;
-        let (target, _) = extension(bytes.get(target_offset..)?)?;
-        entries.push(Entry { offset, bytes, matches, target });
-        offset += bytes.len();
-    }
-    Some(entries)
+fn entry<'a>(layout: &Layout, blob: &'a [u8], offset: usize) -> Option<Entry<'a>> {
+    let rest = Struct(blob.get(offset..)?);
+    let target_offset = usize::from(rest.u16(layout.target_offset)?);
+    let bytes = rest.slice(0, rest.u16(layout.target_offset + 2)?.into())?;
+    let matches = bytes.get(layout.counters + 16..target_offset)?;
+    let (target, _) = extension(bytes.get(target_offset..)?)?;
+    Some(Entry { offset, bytes, matches, target })
 }
 
 fn extension(bytes: &[u8]) -> Option<(Extension<'_>, &[u8])> {
@@ -124,7 +151,12 @@ fn extension(bytes: &[u8]) -> Option<(Extension<'_>, &[u8])> {
     Some((Extension { name: c_text(&header[2..31]), revision: header[31], data }, rest))
 }
 
-fn rule(family: Family, entry: &Entry<'_>, position: u64, chains: &HashMap<usize, &str>) -> Option<Rule> {
+fn rule<'n>(
+    family: Family,
+    entry: &Entry<'_>,
+    position: u64,
+    chain_at: &dyn Fn(usize) -> Option<&'n str>,
+) -> Option<Rule> {
     let (layout, fields) = (layout(family), Struct(entry.bytes));
     let mut rule = Rule { handle: position, packets: fields.u64(layout.counters), ..Rule::default() };
     add_header_tests(&mut rule, &layout, fields)?;
@@ -148,7 +180,7 @@ fn rule(family: Family, entry: &Entry<'_>, position: u64, chains: &HashMap<usize
         ..0 => Action::Unknown("QUEUE".to_owned()),
         next if next as usize == entry.offset + entry.bytes.len() => Action::Continue,
         offset => {
-            let chain = (*chains.get(&(offset as usize))?).to_owned();
+            let chain = chain_at(offset as usize)?.to_owned();
             if fields.u8(layout.flags)? & layout.goto != 0 {
                 Action::Goto(chain)
             } else {

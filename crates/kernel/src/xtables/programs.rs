@@ -42,6 +42,10 @@ impl SavedTable {
     pub fn rules(&self, chain: &str) -> &[String] {
         self.0.get(chain).map_or(&[], Vec::as_slice)
     }
+
+    pub fn take(&mut self, chain: &str) -> Vec<String> {
+        self.0.get_mut(chain).map(std::mem::take).unwrap_or_default()
+    }
 }
 
 /// A comment can hold a newline, and what follows that must not pass for another rule.

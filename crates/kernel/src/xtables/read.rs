@@ -70,7 +70,7 @@ pub(crate) fn read_table(family: Family, name: &str, wants_rules: WantsRules<'_>
         if after == info {
             let starts =
                 [0, 1, 2, 3, 4].map(|hook| (word(32) >> hook & 1 != 0).then(|| word(36 + 4 * hook) as usize));
-            return blob::decode(family, name, starts, &entries[ENTRIES_HEADER..], wants_rules);
+            return blob::decode(family, name, starts, (entries, ENTRIES_HEADER), wants_rules);
         }
     }
     Err(failed(Errno::EAGAIN))
