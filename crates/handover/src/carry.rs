@@ -6,7 +6,6 @@
 
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
     thread,
     time::{Duration, Instant},
 };
@@ -16,14 +15,14 @@ use proxyshift_kernel::{
     conntrack::{self, Flow, Table},
     ipvs::{self, Listener, VirtualServer},
     nftables::{Batch, Connection, Key, SetSpec},
-    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, Test, Value},
+    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, TableId, Test, Value},
     sysctl,
 };
-use proxyshift_model::Family;
+use proxyshift_model::{Backend, Family, Protocol};
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Served, standby};
+use crate::{Error, Served, carry_rounds::Round};
 
 const FILE: &str = "handover.flows";
 const HOLD_TABLE: &str = "proxyshift-hold";
@@ -31,10 +30,13 @@ const HOLD_TABLE: &str = "proxyshift-hold";
 const HOLD_PRIORITY: i32 = -310;
 /// If this process dies, the packets flow again by themselves.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
-/// A slice grows until it has so many flows. One real server's flows cannot be split.
+/// So many are held together. One real server's flows cannot be split: IPVS drops them all at once.
 const FLOWS_PER_SLICE: usize = 2000;
+/// So many are in memory together, about 10 MiB. Each round lists the table again.
+const FLOWS_PER_ROUND: usize = 50_000;
 /// With no progress for so long, IPVS no longer owns the entries that remain.
 const PATIENCE: Duration = Duration::from_millis(300);
+const POLL: Duration = Duration::from_millis(10);
 
 /// The real servers that are being deleted, and their flows.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -67,29 +69,32 @@ pub(crate) fn carry(state: &StateDir, assessment: &Assessment, served: &Served) 
         .filter(|(server, own)| *own && is_served(server.listener))
         .map(|(server, _)| (server.listener, server))
         .collect();
-    let mut by_real_server: BTreeMap<(Listener, SocketAddr), Vec<Flow>> = BTreeMap::new();
-    conntrack::for_each(|flow| {
-        let listener = Listener::Address(flow.protocol, flow.original.destination);
-        if flow.is_ipvs() && servers.contains_key(&listener) {
-            by_real_server.entry((listener, flow.backend())).or_default().push(flow);
+    let (boot_id, mut first) = (sysctl::boot_id()?, None);
+    loop {
+        let mut round = Round::new(first, FLOWS_PER_ROUND);
+        conntrack::for_each_ipvs(|flow| {
+            let listener = Listener::Address(flow.protocol, flow.original.destination);
+            if servers.contains_key(&listener) {
+                round.offer((listener, flow.backend()), flow);
+            }
+        })?;
+        while let Some((real_servers, flows)) = round.slice(FLOWS_PER_SLICE) {
+            let with_only = |(listener, backend)| {
+                let server: &VirtualServer = servers[&listener];
+                let real_servers =
+                    server.real_servers.iter().filter(|real| real.address == backend).cloned().collect();
+                VirtualServer { real_servers, ..server.clone() }
+            };
+            let servers = real_servers.into_iter().map(with_only).collect();
+            let slice = Slice { boot_id: boot_id.clone(), servers, flows };
+            state.write(FILE, &slice)?;
+            transfer(state, slice, false, &mut carried)?;
         }
-    })?;
-
-    let (boot_id, mut groups) = (sysctl::boot_id()?, by_real_server.into_iter().peekable());
-    while groups.peek().is_some() {
-        let mut slice = Slice { boot_id: boot_id.clone(), ..Slice::default() };
-        while let Some(((listener, backend), flows)) = groups.next_if(|_| slice.flows.len() < FLOWS_PER_SLICE)
-        {
-            let server = servers[&listener];
-            let real_servers =
-                server.real_servers.iter().filter(|real| real.address == backend).cloned().collect();
-            slice.servers.push(VirtualServer { real_servers, ..server.clone() });
-            slice.flows.extend(flows);
+        first = round.rest;
+        if first.is_none() {
+            return Ok(carried);
         }
-        state.write(FILE, &slice)?;
-        transfer(state, slice, false, &mut carried)?;
     }
-    Ok(carried)
 }
 
 /// Finishes the slice that a crash interrupted, if there is one.
@@ -107,34 +112,82 @@ pub(crate) fn resume(state: &StateDir) -> Result<Carried, Error> {
 fn transfer(state: &StateDir, slice: Slice, resumed: bool, carried: &mut Carried) -> Result<(), Error> {
     let (mut table, mut ipvs, mut nftables) =
         (Table::open()?, ipvs::Connection::open()?, Connection::open()?);
-    let mut held = hold(&slice.flows)?;
-    let start = Instant::now();
-    nftables.commit(&mut held, None)?;
-    let mut moved = || {
-        // Handshakes may have ended since the listing. After a crash, a missing entry was IPVS's doing.
-        let mut flows = Vec::new();
-        for listed in &slice.flows {
-            flows.extend(
-                table.current(listed)?.filter(Flow::is_diverted).or_else(|| resumed.then(|| listed.clone())),
-            );
+    let Slice { servers, mut flows, .. } = slice;
+    let mut start = Instant::now();
+    let moved = || {
+        // All that can be is done before the packets stop. UDP has no state to change meanwhile.
+        refresh(&mut table, &mut flows, resumed, |flow| flow.protocol == Protocol::Udp)?;
+        let mut hold = Batch::default();
+        add_tuples(&mut hold, &flows);
+        // A crashed run's hold may still be in force, and is replaced in one transaction.
+        if !resumed {
+            nftables.commit(&mut std::mem::take(&mut hold).seal(), None)?;
         }
-        ipvs.delete_real_servers(&slice.servers)?;
-        recreate(&mut table, flows, carried)
+        add_drop_rules(&mut hold, &flows)?;
+        start = Instant::now();
+        nftables.commit(&mut hold.seal(), None)?;
+        refresh(&mut table, &mut flows, resumed, |flow| flow.protocol != Protocol::Udp)?;
+        ipvs.delete_real_servers(&servers)?;
+        let progress = wait_for_most(&mut table, &flows)?;
+        recreate(&mut table, flows, progress, carried)
     };
     let result = moved();
-    let released = standby::remove_tables(HOLD_TABLE);
+    let released = release(&mut nftables);
     carried.longest_hold = carried.longest_hold.max(start.elapsed());
     // kube-proxy would add them again only at its next change, and an abort needs them.
-    ipvs.add_real_servers(&slice.servers)?;
+    ipvs.add_real_servers(&servers)?;
     result.and(released)?;
     Ok(state.remove(FILE)?)
 }
 
+/// Handshakes may have ended since the listing. After a crash, a missing entry was IPVS's doing.
+fn refresh(
+    table: &mut Table,
+    flows: &mut Vec<Flow>,
+    resumed: bool,
+    which: fn(&Flow) -> bool,
+) -> Result<(), Error> {
+    let mut outcome = Ok(());
+    flows.retain_mut(|flow| {
+        if outcome.is_err() || !which(flow) {
+            return true;
+        }
+        match table.current(flow) {
+            Ok(Some(current)) if current.is_diverted() => *flow = current,
+            Ok(_) => return resumed,
+            Err(error) => outcome = Err(error),
+        }
+        true
+    });
+    Ok(outcome?)
+}
+
+/// Watches a sample of a large slice, since trying every flow too early costs more than the wait.
+/// Gives the time when IPVS last let go of one.
+fn wait_for_most(table: &mut Table, flows: &[Flow]) -> Result<Instant, Error> {
+    let (mut sample, mut progress) = (Vec::from_iter(flows.iter().step_by(FLOWS_PER_SLICE)), Instant::now());
+    while sample.len() > 1 && progress.elapsed() < PATIENCE {
+        thread::sleep(POLL);
+        for flow in std::mem::take(&mut sample) {
+            match table.current(flow)? {
+                Some(current) if current.is_ipvs() => sample.push(flow),
+                _ => progress = Instant::now(),
+            }
+        }
+    }
+    Ok(progress)
+}
+
 /// Creating an entry fails while IPVS's own is still there, which is the sign to wait for.
-fn recreate(table: &mut Table, mut pending: Vec<Flow>, carried: &mut Carried) -> Result<(), Error> {
-    let (mut progress, mut forced) = (Instant::now(), false);
+fn recreate(
+    table: &mut Table,
+    mut pending: Vec<Flow>,
+    mut progress: Instant,
+    carried: &mut Carried,
+) -> Result<(), Error> {
+    let mut forced = false;
     while !pending.is_empty() {
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep(POLL);
         let (mut waiting, mut in_the_way, mut lost) = (Vec::new(), Vec::new(), 0);
         for (index, refusal) in table.create_translated(&pending)? {
             let Some(flow) = pending.get(index) else { continue };
@@ -166,44 +219,59 @@ fn recreate(table: &mut Table, mut pending: Vec<Flow>, carried: &mut Carried) ->
     Ok(())
 }
 
-/// Drops exactly these flows' packets, in both directions. Their senders repeat them.
-fn hold(flows: &[Flow]) -> Result<proxyshift_kernel::nftables::Sealed, Error> {
-    let key = [Field::Source, Field::Destination, Field::Protocol, Field::SourcePort, Field::DestinationPort];
-    let mut batch = Batch::default();
-    for family in Family::ALL {
-        let own = || flows.iter().filter(|flow| Family::of(flow.original.source.ip()) == family);
-        if own().next().is_none() {
-            continue;
-        }
+const TUPLE: [Field; 5] =
+    [Field::Source, Field::Destination, Field::Protocol, Field::SourcePort, Field::DestinationPort];
+
+fn of_family(flows: &[Flow], family: Family) -> impl Iterator<Item = &Flow> {
+    flows.iter().filter(move |flow| Family::of(flow.original.source.ip()) == family)
+}
+
+fn families(flows: &[Flow]) -> impl Iterator<Item = Family> {
+    Family::ALL.into_iter().filter(|family| of_family(flows, *family).next().is_some())
+}
+
+fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
+    for family in families(flows) {
         let mut table = batch.replace_table(family, HOLD_TABLE, "holds packets while their flows leave IPVS");
-        table.set("flows", SetSpec { key: &key, timeout: Some(LONGEST_HOLD), ..SetSpec::default() });
+        table.set("flows", SetSpec { key: &TUPLE, timeout: Some(LONGEST_HOLD), ..SetSpec::default() });
+        let tuples = of_family(flows, family)
+            .flat_map(|flow| [flow.original, flow.reply].map(|tuple| (flow.protocol, tuple)));
         table.elements(
             "flows",
-            own().flat_map(|flow| {
-                [flow.original, flow.reply].map(|tuple| {
-                    let addresses = Key::default().address(tuple.source.ip()).address(tuple.destination.ip());
-                    addresses
-                        .protocol(flow.protocol)
-                        .port(tuple.source.port())
-                        .port(tuple.destination.port())
-                        .to(Value::None)
-                })
+            tuples.map(|(protocol, tuple)| {
+                let addresses = Key::default().address(tuple.source.ip()).address(tuple.destination.ip());
+                addresses
+                    .protocol(protocol)
+                    .port(tuple.source.port())
+                    .port(tuple.destination.port())
+                    .to(Value::None)
             }),
         );
-        let rule =
-            [Rule::doing(Action::Drop).when(Test::InSet(Lookup { set: "flows".into(), key: key.to_vec() }))];
+    }
+}
+
+/// They drop the flows' packets in both directions. The senders repeat them.
+fn add_drop_rules(batch: &mut Batch, flows: &[Flow]) -> Result<(), Error> {
+    let rule =
+        [Rule::doing(Action::Drop).when(Test::InSet(Lookup { set: "flows".into(), key: TUPLE.to_vec() }))];
+    for family in families(flows) {
+        let mut table = batch.edit_table(family, HOLD_TABLE);
         for hook in [Hook::Prerouting, Hook::Output] {
-            table.chain(
-                &hook.to_string(),
-                Some(Base {
-                    hook,
-                    priority: HOLD_PRIORITY,
-                    kind: ChainKind::Filter,
-                    drops_by_default: false,
-                }),
-                &rule,
-            )?;
+            let base =
+                Base { hook, priority: HOLD_PRIORITY, kind: ChainKind::Filter, drops_by_default: false };
+            table.chain(&hook.to_string(), Some(base), &rule)?;
         }
     }
-    Ok(batch.seal())
+    Ok(())
+}
+
+/// On a socket that stays open, because closing one waits until the kernel has freed the set.
+fn release(nftables: &mut Connection) -> Result<(), Error> {
+    let mut batch = Batch::default();
+    for table in Family::ALL.map(|family| TableId::new(Backend::Nft, family, HOLD_TABLE)) {
+        if nftables.table(&table)?.is_some() {
+            batch.discard_table(&table);
+        }
+    }
+    Ok(nftables.commit(&mut batch.seal(), None)?)
 }

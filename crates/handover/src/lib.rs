@@ -4,6 +4,7 @@ mod affinity;
 mod baseline;
 mod bystanders;
 mod carry;
+mod carry_rounds;
 mod cautions;
 mod control;
 mod drain;

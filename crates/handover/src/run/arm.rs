@@ -150,13 +150,12 @@ impl Run<'_, '_> {
     /// handshakes, and UDP flows to an endpoint that has gone.
     fn release_flows(&self, frontends: &BTreeSet<Frontend>) -> Result<usize, Error> {
         let local = flows::local_addresses(&proxyshift_kernel::links::read()?);
-        let mut stuck = flows::suspects(frontends, &local)?;
-        stuck.retain(|flow| {
+        let stuck = flows::suspects(frontends, &local, |flow| {
             let leads_to_backend = |frontend| {
                 self.served.route(&frontend).is_some_and(|route| route.backends().contains(&flow.backend()))
             };
             !flow.is_ipvs() && !flows::addressed(flow, &local).any(leads_to_backend)
-        });
+        })?;
         Ok(conntrack::delete(&stuck)?)
     }
 }

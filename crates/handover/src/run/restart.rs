@@ -175,6 +175,7 @@ impl Run<'_, '_> {
     pub(super) fn wait_for_sync(&mut self, goal: Mode) -> Result<String, Error> {
         let (mut startup, mut wait) =
             (Startup::new(goal), Wait::new(format!("a complete sync in {goal} mode"), true));
+        let start = Instant::now();
         loop {
             let observation = (self.node.observe)();
             if self.is_synced(&observation, goal) {
@@ -197,8 +198,15 @@ impl Run<'_, '_> {
                 return Err(Error::Failed(reason));
             }
             self.keep_waiting(&mut wait)?;
-            self.follow(&Observation::Absent)?;
-            thread::sleep(2 * POLL);
+            // A long sync needs the CPU more than we need to see its end. A flushed standby cannot wait.
+            let next_look = Instant::now() + (start.elapsed() / 20).min(Duration::from_secs(1));
+            loop {
+                self.follow(&Observation::Absent)?;
+                thread::sleep(2 * POLL);
+                if Instant::now() >= next_look {
+                    break;
+                }
+            }
         }
     }
 
