@@ -34,6 +34,10 @@ pub enum Role {
     #[command(hide = true)]
     OpenFlows,
     #[command(hide = true)]
+    AskFlows { servers: std::num::NonZeroUsize },
+    #[command(hide = true)]
+    WatchFlows { servers: usize },
+    #[command(hide = true)]
     Measure {
         #[arg(required = true)]
         command: Vec<String>,
@@ -54,6 +58,8 @@ impl Role {
             }
             Role::Connect { to } => crate::bench::connect(to),
             Role::OpenFlows => crate::bench::open_flows(),
+            Role::AskFlows { servers } => crate::bench::ask_flows(servers.get()),
+            Role::WatchFlows { servers } => crate::bench::watch_flows(servers),
             Role::Measure { command } => crate::bench::measure(&command),
             Role::StopProxy { dir } => proxy::stop(&dir),
         }

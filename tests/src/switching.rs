@@ -19,7 +19,11 @@ impl Lab {
         self.under_traffic(traffic, || self.proxyshift(&format!("migrate {args} --exec '{exec}'")))
     }
 
-    pub(crate) fn under_traffic<T>(&self, traffic: Traffic, change: impl FnOnce() -> T) -> (T, TrafficReport) {
+    pub(crate) fn under_traffic<T>(
+        &self,
+        traffic: Traffic,
+        change: impl FnOnce() -> T,
+    ) -> (T, TrafficReport) {
         // Untranslated entries from an earlier outage would fail this run's connections too.
         self.try_sh("conntrack -D -p tcp --state SYN_SENT");
         let running = self.client.traffic(traffic);

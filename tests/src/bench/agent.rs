@@ -15,6 +15,23 @@ const AGENT: &str = "http://127.0.0.1:19249/metrics";
 const EXPORTER: &str = "http://127.0.0.1:9100/metrics";
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 const FLOWS: u32 = 200_000;
+const SCANS: &str = "proxyshift_scans_total";
+
+/// A measurement starts after a scan and ends after one, so that each scan's rest counts once.
+struct Ending {
+    earliest: Instant,
+    scans: f64,
+}
+
+impl Ending {
+    fn after(least: Duration) -> Ending {
+        Ending { earliest: Instant::now() + least, scans: f64::MAX }
+    }
+
+    fn has_come(&mut self, scans: f64) -> bool {
+        scans > std::mem::replace(&mut self.scans, scans) && Instant::now() > self.earliest
+    }
+}
 
 pub(super) fn idle(stage: &Stage) {
     let node = stage.serve(Rules::Nftables);
@@ -23,37 +40,40 @@ pub(super) fn idle(stage: &Stage) {
     let watches = node_calls(stage, "apiserver_longrunning_requests", "WATCH");
     let agent = start(&node);
     let writes = || node_calls(stage, "apiserver_request_total", "PATCH");
-    let (first_writes, both) =
-        (writes(), [("proxyshift agent", &agent, AGENT), ("node_exporter", &exporter, EXPORTER)]);
-    let (start, before) = (Instant::now(), both.map(|(_, process, _)| cpu(&node, process)));
-    for _ in 0..20 {
+    let (first_writes, both) = (writes(), [("proxyshift agent", &agent), ("node_exporter", &exporter)]);
+    let (start, before) = (Instant::now(), both.map(|(_, process)| cpu(&node, process)));
+    let mut ending = Ending::after(Duration::from_secs(240));
+    while !ending.has_come(sum(&node.http_get(AGENT).expect("metrics").1, &[SCANS])) {
+        assert!(node.http_get(EXPORTER).is_some());
         sleep(SCRAPE_INTERVAL);
-        both.iter().for_each(|(.., url)| assert!(node.http_get(url).is_some(), "{url}"));
     }
     println!("| Services | Idle, scraped every 15 s | % of a core | MiB | Peak MiB |\n|---|---|---|---|---|");
-    for ((name, process, _), before) in both.into_iter().zip(before) {
+    for ((name, process), before) in both.into_iter().zip(before) {
         let share = (cpu(&node, process) - before) / start.elapsed().as_secs_f64() * 100.0;
         let [now, peak] = ["VmRSS", "VmHWM"].map(|field| memory(&node, process, field));
         println!("| {} | {name} | {share:.3} | {now} | {peak} |", stage.services);
     }
     let watches = node_calls(stage, "apiserver_longrunning_requests", "WATCH") - watches;
-    println!("\nIn five minutes the agent held {watches} watch and made {} write.", writes() - first_writes);
+    println!(
+        "\nIn {} s the agent held {watches} watch and made {} write.",
+        start.elapsed().as_secs(),
+        writes() - first_writes
+    );
 }
 
 /// A large kube-proxy batches its changes, so a neighbour also commits every second.
-pub(super) fn churn(stage: &Stage) {
-    let node = stage.serve(Rules::Nftables);
+pub(super) fn churn(stage: &Stage, rules: Rules) {
+    let node = stage.serve(rules);
     let agent = start(&node);
     let neighbour =
         node.spawn("while sleep 1; do nft add table ip neighbour; nft delete table ip neighbour; done");
     let (began, before, first_scan) = (Instant::now(), cpu(&node, &agent), scans(&node));
-    // From the end of one scan to the end of a later one, so that their rests count in full.
+    let mut ending = Ending::after(Duration::from_secs(20));
     for (second, pod) in (1..).zip([Pod::A, Pod::B].into_iter().cycle()) {
         stage.api.set_endpoints("probe", &[pod]);
         sleep(Duration::from_secs(second).saturating_sub(began.elapsed()));
-        let is_rested = second >= 60 && scans(&node) >= first_scan + 2.0;
         assert!(second < 900, "no scan finishes");
-        if is_rested {
+        if ending.has_come(scans(&node)) {
             break;
         }
     }
@@ -61,8 +81,9 @@ pub(super) fn churn(stage: &Stage) {
     let (_, page) = node.http_get(AGENT).expect("metrics");
     assert!(page.contains("source_up{source=\"residue\"} 1"), "the scans were incomplete");
     println!(
-        "{} Services with a change every second: {share:.2}% of a core over {} s and {} scans; {} MiB afterwards, {} at the peak",
+        "{} Services in {} with a change every second: {share:.2}% of a core over {} s and {} scans; {} MiB afterwards, {} at the peak",
         stage.services,
+        rules.name(),
         began.elapsed().as_secs(),
         scans(&node) - first_scan,
         memory(&node, &agent, "VmRSS"),
@@ -102,7 +123,7 @@ fn start(node: &Host) -> Process {
 }
 
 fn scans(node: &Host) -> f64 {
-    node.http_get(AGENT).map_or(0.0, |(_, page)| sum(&page, &["proxyshift_scans_total"]))
+    node.http_get(AGENT).map_or(0.0, |(_, page)| sum(&page, &[SCANS]))
 }
 
 fn node_calls(stage: &Stage, metric: &str, verb: &str) -> f64 {

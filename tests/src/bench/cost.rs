@@ -18,6 +18,8 @@ use crate::Host;
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Cost {
     pub cpu: Duration,
+    /// The part of `cpu` that the kernel took.
+    pub system: Duration,
     pub wall: Duration,
     pub peak_kib: i64,
 }
@@ -60,6 +62,7 @@ pub(crate) fn measure(command: &[String]) -> Result<()> {
     let (wall, usage) = (start.elapsed(), getrusage(UsageWho::RUSAGE_CHILDREN)?);
     ensure!(status.success(), "{} failed ({status})", command[0]);
     let cpu = Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64);
-    println!("{}", serde_json::to_string(&Cost { cpu, wall, peak_kib: usage.max_rss() })?);
+    let system = Duration::from_micros(usage.system_time().num_microseconds() as u64);
+    println!("{}", serde_json::to_string(&Cost { cpu, system, wall, peak_kib: usage.max_rss() })?);
     Ok(())
 }

@@ -4,7 +4,10 @@ mod agent;
 mod connections;
 mod cost;
 mod fleet;
+mod flow_client;
 mod handover;
+mod ipvs_flows;
+mod ipvs_inspect;
 mod stage;
 mod tools;
 
@@ -13,7 +16,8 @@ use std::{cell::LazyCell, thread::available_parallelism, time::Duration};
 pub(crate) use agent::open_flows;
 pub(crate) use connections::connect;
 pub(crate) use cost::measure;
-use stage::Stage;
+pub(crate) use flow_client::{ask_flows, watch_flows};
+use stage::{Rules, Stage};
 
 /// Which comparisons to run, and at what sizes.
 #[derive(clap::Args)]
@@ -24,7 +28,7 @@ pub struct Bench {
     /// How many Services, each with 5 endpoints
     #[arg(long, value_delimiter = ',', default_value = "100,1000", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=12_000))]
     services: Vec<usize>,
-    /// Each figure is the median of so many runs
+    /// A short command's figure is the median of so many runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
 }
@@ -37,11 +41,17 @@ enum Part {
     Handover,
     /// Connections lost in leaving ipvs mode
     Ipvs,
+    /// inspect in ipvs mode
+    IpvsInspect,
+    /// The carry-over of 100,000 UDP flows on 1,000 virtual servers
+    Carry,
+    /// The same on one virtual server
+    CarryOne,
     /// The cost of arming a node
     Standby,
     /// A new connection's cost through the standby
     Connections,
-    /// The agent beside node_exporter, for five minutes
+    /// The agent beside node_exporter, for four minutes or more
     Idle,
     /// The agent, with an endpoint change every second
     Churn,
@@ -54,12 +64,7 @@ enum Part {
 impl Bench {
     pub fn run(&self) {
         let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        println!(
-            "Linux {}, {} cores, median of {}\n",
-            kernel.trim(),
-            available_parallelism().map_or(1, usize::from),
-            self.runs
-        );
+        println!("Linux {}, {} cores\n", kernel.trim(), available_parallelism().map_or(1, usize::from));
         let runs = self.runs.into();
         for (n, &services) in self.services.iter().enumerate() {
             let stage = LazyCell::new(|| Stage::new(services));
@@ -70,11 +75,16 @@ impl Bench {
                     Part::Standby => handover::standby(&stage, runs),
                     Part::Connections => connections::compare(&stage),
                     Part::Idle => agent::idle(&stage),
-                    Part::Churn => agent::churn(&stage),
+                    Part::Churn => [Rules::Legacy, Rules::Nftables]
+                        .into_iter()
+                        .for_each(|rules| agent::churn(&stage, rules)),
                     Part::Scrape => agent::scrape(&stage),
+                    Part::IpvsInspect => ipvs_inspect::compare(services, runs),
                     // The rest have sizes of their own.
                     _ if n > 0 => continue,
                     Part::Ipvs => handover::compare_ipvs(),
+                    Part::Carry => ipvs_flows::carry(1000),
+                    Part::CarryOne => ipvs_flows::carry(1),
                     Part::Fleet => fleet::status(runs),
                 }
                 println!();

@@ -8,16 +8,17 @@ use crate::Host;
 
 pub(super) fn compare(stage: &Stage, runs: usize) {
     println!(
-        "| Services | Rules | Work | CPU ms | Wall ms | MiB | Beside | CPU ms | Wall ms | MiB | CPU ratio |"
+        "| Services | Rules | Work | CPU ms | Wall ms | MiB | In the kernel | Beside | CPU ms | Wall ms | MiB | CPU ratio |"
     );
-    println!("|---|---|---|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|---|---|");
     for rules in Rules::ALL {
         let row = |work: &str, ours: Cost, tool: &str, stock: Option<Cost>| {
-            let beside = stock.map_or("over 120,000 | | |".to_owned(), |stock| {
+            let kernel = ours.system.as_secs_f64() / ours.cpu.as_secs_f64() * 100.0;
+            let beside = stock.map_or(" | over 120,000 | |".to_owned(), |stock| {
                 format!("{} | {:.2}", stock.cells(), ours.cpu.as_secs_f64() / stock.cpu.as_secs_f64())
             });
             println!(
-                "| {} | {} | `{work}` | {} | `{tool}` | {beside} |",
+                "| {} | {} | `{work}` | {} | {kernel:.0}% | `{tool}` | {beside} |",
                 stage.services,
                 rules.name(),
                 ours.cells()
