@@ -147,6 +147,23 @@ impl Snapshot {
         Ok(())
     }
 
+    /// nf_tables as it is now, with this snapshot's links and ipsets. `None` if it is still at `generation`.
+    pub fn nftables_since(&self, generation: u32, scope: &dyn Scope) -> Result<Option<Snapshot>, Error> {
+        let mut connection = nftables::Connection::open()?;
+        let present = connection.generation()?;
+        if present == generation {
+            return Ok(None);
+        }
+        Ok(Some(Snapshot {
+            nftables: Source::Present(nftables::read_all(&mut connection, scope)?),
+            generation: Some(present),
+            unsettled: !connection.is_settled(),
+            ipsets: self.ipsets.clone(),
+            links: self.links.clone(),
+            ..Snapshot::default()
+        }))
+    }
+
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.legacy.items().iter().chain(self.nftables.items())
     }

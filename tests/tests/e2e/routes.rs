@@ -366,3 +366,43 @@ fn the_standby_alone_answers_and_refuses_as_kube_proxy_did() {
         migration.wait().success();
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn endpoints_that_change_under_the_reading_are_read_again() {
+    const SERVICES: usize = 200;
+    // As kube-proxy replaces an endpoint. The kernel gives the freed map's name to the next Service.
+    let endpoint = |service: usize, port: usize| {
+        let (chain, pod) = (format!("ABCDEFGH-default/s{service}/tcp/http"), format!("10.244.9.{service}"));
+        let endpoint = format!("endpoint-{chain}__{pod}/{port}");
+        format!(
+            "add chain ip kube-proxy service-{chain}; flush chain ip kube-proxy service-{chain}; \
+             add chain ip kube-proxy {endpoint}; add rule ip kube-proxy {endpoint} meta l4proto tcp dnat to {pod}:{port}; \
+             add rule ip kube-proxy service-{chain} numgen random mod 1 vmap {{ 0 : goto {endpoint} }}\n"
+        )
+    };
+    let node = Sandbox::new();
+    node.load(Capture::Nftables);
+    let services = (0..SERVICES).map(|n| {
+        let entry = format!("10.96.9.{n} . tcp . 80 : goto service-ABCDEFGH-default/s{n}/tcp/http");
+        endpoint(n, 1) + &format!("add element ip kube-proxy service-ips {{ {entry} }}\n")
+    });
+    node.run(&["nft", "-f", "-"], &services.collect::<String>()).success();
+    node.write("changes", (2..3000).map(|port| endpoint(port * 37 % SERVICES, port)).collect::<String>());
+    let changer = node.spawn("while read -r change; do nft \"$change\"; echo; done <changes");
+
+    let mut overtaken = 0;
+    while overtaken < 10 {
+        let before = changer.stdout().len();
+        let decoded = decode(&node, "nftables");
+        overtaken += usize::from(changer.stdout().len() > before + 1);
+        assert!(changer.is_running(), "{}", changer.stderr());
+        let pairs = decoded.map["routes"].as_array().unwrap().iter();
+        let ends = pairs.filter_map(|pair| {
+            let service = pair[0]["address"]["ip"].as_str()?.strip_prefix("10.96.9.")?;
+            let backend = pair[1]["from_pod"]["forward"]["backends"][0].as_str()?;
+            backend.starts_with(&format!("10.244.9.{service}:")).then_some(())
+        });
+        assert_eq!(ends.count(), SERVICES);
+    }
+}

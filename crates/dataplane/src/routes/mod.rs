@@ -14,7 +14,7 @@ use std::{
 
 pub(crate) use ipvs::IpvsSets;
 use proxyshift_kernel::{Error, Snapshot, ruleset::Rule};
-use proxyshift_model::{Frontend, Mode, ServiceMap, printable};
+use proxyshift_model::{Backend, Frontend, Mode, ServiceMap, printable};
 
 use self::dispatch::Dispatch;
 use crate::{Assessment, Plane, Summary};
@@ -26,11 +26,24 @@ pub struct Decoded {
     pub affinity_lists: BTreeMap<(Frontend, SocketAddr), String>,
     /// Rules whose meaning is not known. While there are any, the map is not the whole truth.
     pub not_understood: BTreeSet<String>,
+    /// The frontends that those rules concern.
+    doubtful: BTreeSet<Frontend>,
 }
+
+/// How often frontends are read again because kube-proxy may have changed them under the reading.
+const REREADINGS: usize = 8;
 
 impl Decoded {
     fn puzzle(&mut self, chain: &str, rule: &Rule) {
         self.not_understood.insert(format!("`{rule}` in chain {}", printable(chain)));
+    }
+
+    /// Takes `later`, which lacks the frontends that were beyond doubt, in place of the rest.
+    fn amend(&mut self, later: Decoded) {
+        let Decoded { map, affinity_lists, doubtful, .. } = std::mem::replace(self, later);
+        self.map.routes.extend(map.routes.into_iter().filter(|(frontend, _)| !doubtful.contains(frontend)));
+        self.affinity_lists
+            .extend(affinity_lists.into_iter().filter(|((frontend, _), _)| !doubtful.contains(frontend)));
     }
 }
 
@@ -40,11 +53,38 @@ pub fn read(
     plane: Plane,
     wanted: &dyn Fn(&Frontend) -> bool,
 ) -> Result<Decoded, Error> {
-    if plane.mode != Mode::Ipvs {
-        let roots = Dispatch::find(&assessment.snapshot, plane).chains_behind(wanted);
-        assessment.snapshot.load_reachable(&plane.nat_table(), roots, &Summary)?;
+    if plane.mode == Mode::Ipvs {
+        return Ok(decode(assessment, plane, wanted));
     }
-    Ok(decode(assessment, plane, wanted))
+    let mut decoded = read_rules(&mut assessment.snapshot, plane, wanted)?;
+    // A large node takes seconds to read and never holds still, so only what does not add up is read again.
+    // A legacy table comes in one piece.
+    let mut generation = assessment.snapshot.generation.filter(|_| plane.backend == Backend::Nft);
+    for _ in 0..REREADINGS {
+        let Some(then) = generation.filter(|_| !decoded.not_understood.is_empty()) else { break };
+        let Some(mut now) = assessment.snapshot.nftables_since(then, &Summary)? else { break };
+        let is_due = |frontend: &Frontend| {
+            wanted(frontend)
+                && (decoded.doubtful.contains(frontend) || !decoded.map.routes.contains_key(frontend))
+        };
+        let later = read_rules(&mut now, plane, &is_due)?;
+        // A wipe is not the deletion of the doubtful Services.
+        if now.problems().is_empty() && !frontends_in_rules(&now, plane).is_empty() {
+            decoded.amend(later);
+            generation = now.generation;
+        }
+    }
+    Ok(decoded)
+}
+
+fn read_rules(
+    snapshot: &mut Snapshot,
+    plane: Plane,
+    wanted: &dyn Fn(&Frontend) -> bool,
+) -> Result<Decoded, Error> {
+    let roots = Dispatch::find(snapshot, plane).chains_behind(wanted);
+    snapshot.load_reachable(&plane.nat_table(), roots, &Summary)?;
+    Ok(rules::decode(snapshot, plane, wanted))
 }
 
 /// A chain that was not read counts as not understood.

@@ -1,5 +1,7 @@
 //! The routes of iptables and nftables modes.
 
+use std::mem::take;
+
 use ipnet::IpNet;
 use proxyshift_kernel::{Snapshot, ruleset::Table};
 use proxyshift_model::{Client, Frontend, Route};
@@ -18,26 +20,27 @@ pub(super) fn decode(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Fronten
     let filter = snapshot.table(&plane.filter_table()).unwrap_or(nat);
     let mut tracer = Tracer::new(snapshot, decoded);
     frame::check(snapshot, plane, &mut tracer.decoded);
+    let mut not_understood = take(&mut tracer.decoded.not_understood);
     for (frontend, entries) in frontends.iter().filter(|(frontend, _)| wanted(frontend)) {
-        if let Some(route) = route(&mut tracer, (nat, filter), *frontend, &marking, entries) {
+        let route = route(&mut tracer, (nat, filter), *frontend, &marking, entries);
+        let mut puzzles = take(&mut tracer.decoded.not_understood);
+        if let Some(route) = route {
+            // A filter that comes after translation sees the backend's address.
+            let backends =
+                route.backends().into_iter().map(|backend| Frontend::at(backend, frontend.protocol));
+            let filtered =
+                backends.filter(|at| frontends.get(at).is_some_and(|met| !met.filtering.is_empty()));
+            puzzles.extend(filtered.map(|backend| format!("the filter for {backend}, which is a backend")));
             tracer.decoded.map.routes.insert(*frontend, route);
         } else {
-            tracer
-                .decoded
-                .not_understood
-                .insert(format!("{frontend}, whose rules do not add up to one route"));
+            puzzles.insert(format!("{frontend}, whose rules do not add up to one route"));
+        }
+        if !puzzles.is_empty() {
+            tracer.decoded.doubtful.insert(*frontend);
+            not_understood.extend(puzzles);
         }
     }
-    // A filter that comes after translation sees the backend's address.
-    let filtered_backends = tracer.decoded.map.routes.iter().flat_map(|(frontend, route)| {
-        route.backends().into_iter().map(|backend| Frontend::at(backend, frontend.protocol))
-    });
-    for backend in
-        filtered_backends.filter(|at| frontends.get(at).is_some_and(|met| !met.filtering.is_empty()))
-    {
-        tracer.decoded.not_understood.insert(format!("the filter for {backend}, which is a backend"));
-    }
-    tracer.decoded
+    Decoded { not_understood, ..tracer.decoded }
 }
 
 fn route<'a>(

@@ -33,7 +33,8 @@ pub(crate) fn read_all(connection: &mut Connection, scope: &dyn Scope) -> Result
         let wanted: Vec<String> =
             table.chains.keys().filter(|name| scope.wants_rules(&table.id, name)).cloned().collect();
         for chain in wanted {
-            load_chain(connection, table, &chain, scope)?;
+            let rules = connection.rules(&table.id, &chain)?;
+            load_chain(connection, table, &chain, rules, scope)?;
         }
         // A verdict map that no rule uses still holds on to its chains.
         for (name, set) in
@@ -45,7 +46,8 @@ pub(crate) fn read_all(connection: &mut Connection, scope: &dyn Scope) -> Result
     Ok(tables)
 }
 
-/// Reads the rules of `roots` and of all that they lead to, where they are not there yet.
+/// Reads the rules of `roots` and of all that they lead to, where they are not there yet. A chain that
+/// has changed too much since the table was listed stays unread.
 pub(crate) fn load_reachable(
     connection: &mut Connection,
     table: &mut Table,
@@ -58,7 +60,10 @@ pub(crate) fn load_reachable(
             continue;
         }
         if table.chains.get(&chain).is_some_and(|known| known.rules.is_none()) {
-            connection.in_short_dumps(|connection| load_chain(connection, table, &chain, scope))?;
+            connection.in_short_dumps(|connection| match connection.rules(&table.id, &chain)? {
+                rules if reuses_a_name(table, &rules) => Ok(()),
+                rules => load_chain(connection, table, &chain, rules, scope),
+            })?;
         }
         queue.extend(table.rules(&chain).iter().flat_map(|rule| table.targets(rule)).map(str::to_owned));
         seen.insert(chain);
@@ -66,13 +71,20 @@ pub(crate) fn load_reachable(
     Ok(())
 }
 
+/// An anonymous set belongs to one rule. If its name comes twice, the kernel has given it to another
+/// set since, and the elements that were read under it are another chain's.
+fn reuses_a_name(table: &Table, rules: &[Rule]) -> bool {
+    let mut sets = rules.iter().flat_map(Rule::sets).filter_map(|name| table.sets.get(name));
+    sets.any(|set| set.anonymous && set.elements.is_some())
+}
+
 fn load_chain(
     connection: &mut Connection,
     table: &mut Table,
     chain: &str,
+    mut rules: Vec<Rule>,
     scope: &dyn Scope,
 ) -> Result<(), Error> {
-    let mut rules = connection.rules(&table.id, chain)?;
     // Most chains have two rules, and a large node has 60,000 chains.
     rules.shrink_to_fit();
     for name in rules.iter().flat_map(Rule::sets) {
