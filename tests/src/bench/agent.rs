@@ -61,14 +61,15 @@ pub(super) fn idle(stage: &Stage) {
     );
 }
 
-/// A large kube-proxy batches its changes, so a neighbour also commits every second.
+/// A large kube-proxy batches its changes, so a neighbour also commits every second. In nftables mode one
+/// of its syncs can last half a minute, so that is watched for longer.
 pub(super) fn churn(stage: &Stage, rules: Rules) {
     let node = stage.serve(rules);
     let agent = start(&node);
     let neighbour =
         node.spawn("while sleep 1; do nft add table ip neighbour; nft delete table ip neighbour; done");
     let (began, before, first_scan) = (Instant::now(), cpu(&node, &agent), scans(&node));
-    let mut ending = Ending::after(Duration::from_secs(20));
+    let mut ending = Ending::after(Duration::from_secs(if rules == Rules::Nftables { 100 } else { 20 }));
     for (second, pod) in (1..).zip([Pod::A, Pod::B].into_iter().cycle()) {
         stage.api.set_endpoints("probe", &[pod]);
         sleep(Duration::from_secs(second).saturating_sub(began.elapsed()));

@@ -30,13 +30,16 @@ pub(super) fn compare(stage: &Stage) {
     row("kube-proxy's rules");
     let armed = node.spawn_proxyshift("migrate --to iptables");
     eventually_within(Duration::from_secs(120), "the node is armed", || {
+        assert!(armed.is_running(), "{}{}", armed.stdout(), armed.stderr());
         armed.stdout().contains("The node is armed")
     });
     armed.kill();
     row("the standby, in front of those");
-    stage.abandon();
-    node.sh("nft delete table ip kube-proxy");
+    // Dormant, not deleted: a large kube-proxy takes minutes to write it again.
+    node.sh("nft 'add table ip kube-proxy { flags dormant; }'");
     row("the standby alone");
+    node.sh("nft add table ip kube-proxy");
+    node.proxyshift("abort").success();
 }
 
 /// Runs in a pod. The kernel forwards each SYN and its reset inside the call, so all is this process's time.

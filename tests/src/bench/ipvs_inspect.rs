@@ -13,7 +13,8 @@ pub(super) fn compare(services: usize, runs: usize) {
     let captured: usize = node.sh("ipvsadm -Sn | grep -c ^-A").trim().parse().expect("a number");
     add_services(&node, services);
     let seen = node.proxyshift("inspect").success().stdout.replace(',', "");
-    assert!(seen.contains(&format!("{} virtual servers", captured + services)), "{seen}");
+    let count = |line: &str| line.split_once(" virtual servers")?.0.rsplit(' ').next()?.parse::<usize>().ok();
+    assert_eq!(seen.lines().filter_map(count).sum::<usize>(), captured + services, "{seen}");
     let commands =
         ["proxyshift --state-dir \"$STATE_DIR\" inspect".to_owned(), format!("sh -ec '{LISTERS}'")];
     let [ours, stock] = commands.map(|command| {

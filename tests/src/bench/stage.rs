@@ -17,7 +17,7 @@ pub(super) enum Rules {
 }
 
 impl Rules {
-    pub const ALL: [Rules; 3] = [Rules::Legacy, Rules::IptablesNft, Rules::Nftables];
+    pub const ALL: [Rules; 3] = [Rules::Nftables, Rules::Legacy, Rules::IptablesNft];
 
     pub fn name(self) -> &'static str {
         ["iptables-legacy", "iptables-nft", "nftables"][self as usize]
