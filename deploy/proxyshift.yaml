@@ -182,8 +182,8 @@ spec:
             timeoutSeconds: 5
           resources:
             requests:
-              cpu: 10m
-              memory: 32Mi
+              cpu: 20m
+              memory: 96Mi
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true

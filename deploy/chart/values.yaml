@@ -30,7 +30,7 @@ log:
 
 # No limits: the need grows with the node's rules, and a cleanup should not be killed halfway.
 resources:
-  requests: {cpu: 10m, memory: 32Mi}
+  requests: {cpu: 20m, memory: 96Mi}
 priorityClassName: system-node-critical
 nodeSelector:
   kubernetes.io/os: linux
