@@ -27,6 +27,9 @@ enum Task {
         /// Build and run only the end-to-end tests
         #[arg(long)]
         e2e: bool,
+        /// Also the soaks: more seeds and more crashes
+        #[arg(long)]
+        long: bool,
         /// Options for the test binaries, such as --nocapture
         #[arg(last = true)]
         options: Vec<String>,
@@ -47,7 +50,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().task {
-        Task::Test { filter, e2e, options } => test(filter, e2e, &options),
+        Task::Test { filter, e2e, long, options } => test(filter, e2e, long, &options),
         Task::Bench(bench) => self::bench(&bench),
         Task::Demo => demo(),
         Task::Setup { older } => setup(older),
@@ -72,13 +75,14 @@ fn setup(older: bool) -> Result<()> {
     Ok(())
 }
 
-fn test(filter: Option<String>, e2e: bool, options: &[String]) -> Result<()> {
+fn test(filter: Option<String>, e2e: bool, long: bool, options: &[String]) -> Result<()> {
     setup(false)?;
     let (build, run): (&[&str], &[&str]) =
         if e2e { (&["--test=e2e"], &["--test=e2e"]) } else { (&["--tests"], &[]) };
     finish(cargo("build").arg("--bins").args(build))?;
     finish(
         cargo("test")
+            .envs(long.then_some((proxyshift_lab::LONG, "1")))
             .arg("--no-fail-fast")
             .args(run)
             .args(["--", "--include-ignored"])

@@ -1,0 +1,18 @@
+//! How hard the tests try.
+
+use std::{env, ops::Range};
+
+/// Set by `cargo lab test --long`.
+pub const LONG: &str = "LAB_LONG";
+
+pub fn is_long() -> bool {
+    env::var_os(LONG).is_some()
+}
+
+/// The seeds of a property test: `quick` of them, twenty times as many in a long run, or just `$LAB_SEED`.
+pub fn seeds(quick: u64) -> Range<u64> {
+    match env::var("LAB_SEED").map(|seed| seed.trim().parse().expect("LAB_SEED is a number")) {
+        Ok(seed) => seed..seed + 1,
+        Err(_) => 0..if is_long() { 20 * quick } else { quick },
+    }
+}

@@ -1,0 +1,1 @@
+//! The agent, when the API server or the cluster misbehaves.

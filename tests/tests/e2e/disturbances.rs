@@ -1,0 +1,1 @@
+//! Changes under neighbours, disks and kube-proxies that misbehave.

@@ -1,0 +1,1 @@
+//! Failures that operators have reported, rebuilt on a real kernel.

@@ -1,0 +1,1 @@
+//! Input that is untidy, hostile or too large.

@@ -1,0 +1,1 @@
+//! What holds for random rules and random Services.
