@@ -28,6 +28,10 @@ lint:
     cargo clippy --workspace --all-targets -- -D warnings
     git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
 
+# Lint the GitHub workflows; needs actionlint
+workflows:
+    actionlint
+
 # Check the dependencies' licences, sources and advisories
 deny *checks:
     cargo deny check {{ checks }}

@@ -16,7 +16,7 @@ case $base in
 esac
 
 template=$(dirname "$0")/proxyshift.yaml
-version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$(dirname "$0")/../../Cargo.toml")
+version=$("$(dirname "$0")/../release/version.sh")
 platforms=$(sed -n 's/.*@SHA256 \(.*\)@.*/\1/p' "$template")
 script="1d; s|@BASE_URL@|$base|; s|@VERSION@|$version|"
 for platform in $platforms; do

@@ -2,6 +2,7 @@
 
 mod krew;
 mod policy;
+mod release;
 
 use std::process::Command;
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{DEPLOY, objects, run};
 
 const VERSION: &str = concat!("v", env!("CARGO_PKG_VERSION"));
-const PLATFORMS: [(&str, &str, &str); 5] = [
+pub const PLATFORMS: [(&str, &str, &str); 5] = [
     ("linux", "amd64", "kubectl-proxyshift"),
     ("linux", "arm64", "kubectl-proxyshift"),
     ("darwin", "amd64", "kubectl-proxyshift"),
