@@ -69,9 +69,19 @@ impl Host {
         Facts::gather(&self.finder.host_root, target, observation, assessment)
     }
 
+    /// The node's lock, for a command. The state directory would stop other users too, without saying why.
+    pub fn lock(&self) -> Result<Lock, proxyshift_cleanup::Error> {
+        match self.state.lock() {
+            Err(_) if !nix::unistd::geteuid().is_root() => {
+                Err(proxyshift_cleanup::Error::Unchecked("only root can examine or change a node".into()))
+            }
+            lock => Ok(lock?),
+        }
+    }
+
     /// The node's lock, unless a handover is unfinished: its old rules may be the way back.
     pub fn lock_for_cleanup(&self) -> Result<Lock, proxyshift_cleanup::Error> {
-        let lock = self.state.lock()?;
+        let lock = self.lock()?;
         let unchecked =
             |error: proxyshift_handover::Error| proxyshift_cleanup::Error::Unchecked(error.to_string());
         if let Some(handover) = proxyshift_handover::pending(&self.state).map_err(unchecked)? {

@@ -73,7 +73,7 @@ fn travel(
     soak: Option<Soak>,
     format: Format,
 ) -> anyhow::Result<Exit> {
-    let (lock, order) = (host.state.lock()?, Order { waived: args.waivers.ids(), dry_run: args.dry_run });
+    let (lock, order) = (host.lock()?, Order { waived: args.waivers.ids(), dry_run: args.dry_run });
     let report = watched(host, &args.switching, soak, format, |handover| match to {
         Some(to) => handover.migrate(&lock, to, &order),
         None => handover.rollback(&lock, &order),
@@ -106,7 +106,8 @@ pub fn abort(host: &Host, switching: &Switching, format: Format) -> anyhow::Resu
                 request_abort(&host.state)?;
                 thread::sleep(Duration::from_millis(100));
             }
-            lock => break lock?,
+            Err(_) => break host.lock()?,
+            Ok(lock) => break lock,
         }
     };
     let report = watched(host, switching, None, format, |handover| handover.abort(&lock))??;
