@@ -177,6 +177,17 @@ impl Backup {
                 table.id
             )));
         }
+        // The text comes from another program, and at a later moment.
+        let differs = |(chain, text): (&String, &Vec<String>)| {
+            table
+                .chains
+                .get(chain)
+                .and_then(|chain| chain.rules.as_ref())
+                .is_some_and(|read| read.len() != text.len())
+        };
+        if rules.iter().any(differs) {
+            return Err(Error::Changed(table.id.to_string()));
+        }
         self.legacy_chains.push(LegacyChains { table: table.id.clone(), rules });
         Ok(())
     }
