@@ -2,6 +2,7 @@ use std::{
     fs,
     io::ErrorKind,
     os::fd::{AsRawFd, OwnedFd},
+    path::Path,
 };
 
 use nix::{
@@ -37,11 +38,17 @@ pub(crate) fn read_all(wants_rules: WantsRules<'_>) -> Source<Vec<Table>> {
         for name in names.lines() {
             match read_table(family, name, wants_rules) {
                 Ok(table) => tables.push(table),
+                // Booted with ipv6.disable=1, an older kernel lists tables that no packet or socket can reach.
+                Err(error) if error.errno() == Some(Errno::EAFNOSUPPORT) && !has_ipv6() => break,
                 Err(error) => return Err(error).into(),
             }
         }
     }
     tables.map_or(Source::Absent, Source::Present)
+}
+
+fn has_ipv6() -> bool {
+    Path::new("/proc/thread-self/net/if_inet6").exists()
 }
 
 pub(crate) fn read_table(family: Family, name: &str, wants_rules: WantsRules<'_>) -> Result<Table, Error> {
