@@ -3,6 +3,7 @@ use std::ops::Deref;
 use crate::{
     Api, Host, Kernel, Pod, Sandbox, provision,
     topology::{self, LINKS},
+    world::vm,
 };
 
 /// A dual-stack node with pods, an outside host and a control plane; kube-proxy is not started yet.
@@ -46,6 +47,15 @@ impl Lab {
             host.serve_echo(pod.name(), &[pod.ipv4(), pod.ipv6()]).detach();
         }
         Self { api: Api::launch(&ext), client, a, b, ext, sandbox }
+    }
+
+    /// Resets a node that is a VM, and gives it its network again. kube-proxy is not started.
+    #[track_caller]
+    pub fn reboot(&self) {
+        vm::reset(self);
+        self.sh("rm -f kube-proxy.pid");
+        topology::prepare_node(self);
+        topology::connect_node(self);
     }
 
     /// The node, for lists such as `[&lab.client, lab.node(), &lab.ext]`.

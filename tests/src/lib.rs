@@ -8,6 +8,7 @@
 
 mod bench;
 mod cluster;
+mod crash;
 mod demo;
 mod dump;
 mod effort;
@@ -27,7 +28,7 @@ mod wait;
 mod world;
 
 pub use bench::Bench;
-pub use cluster::{Api, Kubelet, Port, Response, Service};
+pub use cluster::{Api, Fault, Kubelet, Port, Relay, Relayed, Response, Service};
 pub use demo::demo;
 pub use dump::Dump;
 pub use effort::{LONG, is_long, seeds};

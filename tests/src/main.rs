@@ -27,7 +27,7 @@ enum Task {
         /// Build and run only the end-to-end tests
         #[arg(long)]
         e2e: bool,
-        /// Also the soaks: more seeds and more crashes
+        /// Also the soaks: more seeds, more crashes, and a minute of each fuzzer
         #[arg(long)]
         long: bool,
         /// Options for the test binaries, such as --nocapture
@@ -86,9 +86,14 @@ fn test(filter: Option<String>, e2e: bool, long: bool, options: &[String]) -> Re
             .arg("--no-fail-fast")
             .args(run)
             .args(["--", "--include-ignored"])
-            .args(filter)
+            .args(if long { &[][..] } else { &["--skip", "::long_"] })
+            .args(&filter)
             .args(options),
-    )
+    )?;
+    if long && !e2e && filter.is_none() {
+        finish(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/run")).arg("60"))?;
+    }
+    Ok(())
 }
 
 fn demo() -> Result<()> {
@@ -127,7 +132,7 @@ fn cargo(subcommand: &str) -> Command {
 }
 
 fn finish(command: &mut Command) -> Result<()> {
-    let status = command.status().context("cannot start cargo")?;
-    ensure!(status.success(), "cargo failed ({status})");
+    let status = command.status().with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    ensure!(status.success(), "{} failed ({status})", command.get_program().display());
     Ok(())
 }

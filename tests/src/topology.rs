@@ -55,33 +55,24 @@ pub(crate) fn host(node: &Host, name: &str) -> Host {
     node.at(Place::Namespace(name.into()))
 }
 
+/// Duplicate address detection would hold up IPv6 for two seconds.
+const NO_DAD: &str = "net.ipv6.conf.default.accept_dad=0 net.ipv6.conf.all.accept_dad=0";
+const LOCAL_PODS: [Pod; 3] = [Pod::Client, Pod::A, Pod::B];
+
 /// Makes the other hosts and connects them to the node.
 pub(crate) fn build(node: &Sandbox) {
-    // Duplicate address detection would hold up IPv6 for two seconds.
-    let no_dad = "net.ipv6.conf.default.accept_dad=0 net.ipv6.conf.all.accept_dad=0";
     let outer = node.at(Place::Here);
     for name in ["ext", "client", "a", "b"] {
         outer.ip(&format!("netns add {name}\n"));
         host(node, name)
-            .sh(&format!("sysctl -qw {no_dad} net.ipv4.ip_forward=0 net.ipv4.conf.all.rp_filter=0"));
+            .sh(&format!("sysctl -qw {NO_DAD} net.ipv4.ip_forward=0 net.ipv4.conf.all.rp_filter=0"));
     }
-    // Without the rate limit, every rejected packet gets its refusal.
-    node.sh(&format!(
-        "exec sysctl -qw {no_dad} net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 \
-         net.ipv4.icmp_ratelimit=0 net.ipv6.icmp.ratelimit=0"
-    ));
-
-    let (mut links, mut in_node) = (String::new(), String::new());
-    for (number, (here, peer, there)) in (1..).zip(LINKS) {
-        if node.in_vm() {
-            links += &format!("link set tap{number} netns {peer} name {there}\n");
-            in_node += &format!("link set eth{number} name {here}\n");
-        } else {
-            links += &format!("link add {here} type veth peer name {there} netns {peer}\n");
-        }
-        in_node += &format!("link set {here} up\n");
-    }
-    outer.ip(&links);
+    prepare_node(node);
+    let links = (1..).zip(LINKS).map(|(number, (here, peer, there))| match node.in_vm() {
+        true => format!("link set tap{number} netns {peer} name {there}\n"),
+        false => format!("link add {here} type veth peer name {there} netns {peer}\n"),
+    });
+    outer.ip(&links.collect::<String>());
 
     host(node, "ext").ip(&format!(
         "link set lo up
@@ -97,20 +88,7 @@ pub(crate) fn build(node: &Sandbox) {
         Pod::Remote.ipv4(),
         Pod::Remote.ipv6(),
     ));
-    in_node += &format!(
-        "addr add {NODE_IP}/24 dev eth0
-         addr add fd00:50::10/64 dev eth0 nodad
-         addr add 192.168.60.10/24 dev eth1
-         route add default via 192.168.50.1
-         route add default via fd00:50::1\n"
-    );
-    for [name, ipv4, ipv6] in [Pod::Client, Pod::A, Pod::B].map(Pod::facts) {
-        in_node += &format!(
-            "addr add 10.244.0.1/32 dev pod-{name}
-             addr add fe80::1/64 dev pod-{name} nodad
-             route add {ipv4} dev pod-{name}
-             route add {ipv6} dev pod-{name}\n"
-        );
+    for [name, ipv4, ipv6] in LOCAL_PODS.map(Pod::facts) {
         host(node, name).ip(&format!(
             "link set lo up
              link set eth0 up
@@ -119,6 +97,41 @@ pub(crate) fn build(node: &Sandbox) {
              route add default via 10.244.0.1 dev eth0 onlink
              route add default via fe80::1 dev eth0\n"
         ));
+    }
+    connect_node(node);
+}
+
+pub(crate) fn prepare_node(node: &Sandbox) {
+    // Without the rate limit, every rejected packet gets its refusal.
+    node.sh(&format!(
+        "exec sysctl -qw {NO_DAD} net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 \
+         net.ipv4.icmp_ratelimit=0 net.ipv6.icmp.ratelimit=0"
+    ));
+}
+
+/// The node's own side of the links.
+pub(crate) fn connect_node(node: &Sandbox) {
+    let mut in_node = String::new();
+    for (number, (here, ..)) in (1..).zip(LINKS) {
+        if node.in_vm() {
+            in_node += &format!("link set eth{number} name {here}\n");
+        }
+        in_node += &format!("link set {here} up\n");
+    }
+    in_node += &format!(
+        "addr add {NODE_IP}/24 dev eth0
+         addr add fd00:50::10/64 dev eth0 nodad
+         addr add 192.168.60.10/24 dev eth1
+         route add default via 192.168.50.1
+         route add default via fd00:50::1\n"
+    );
+    for [name, ipv4, ipv6] in LOCAL_PODS.map(Pod::facts) {
+        in_node += &format!(
+            "addr add 10.244.0.1/32 dev pod-{name}
+             addr add fe80::1/64 dev pod-{name} nodad
+             route add {ipv4} dev pod-{name}
+             route add {ipv6} dev pod-{name}\n"
+        );
     }
     node.ip(&in_node);
 }

@@ -52,9 +52,12 @@ impl Cleaner<'_> {
         let (planned, mut backup) = loop {
             let mut planned = self.plan_within(selection, None)?;
             if let Some(backup) = self.interrupted_backup(selection, &planned.plan) {
-                return self.finish(selection, backup, planned);
+                return self.journal_and_finish(selection, backup, planned);
             }
             if planned.plan.remove.is_empty() {
+                if matches!(Journal::read(self.state), Err(proxyshift_state::Error::Damaged { .. })) {
+                    Journal::end(self.state)?;
+                }
                 return Ok(Cleanup { plan: planned.plan, ..Cleanup::default() });
             }
             match Backup::take(&mut planned.assessment, planned.plan.clone(), sysctl::boot_id()?) {
@@ -63,26 +66,41 @@ impl Cleaner<'_> {
             }
         };
         backup.save(self.state)?;
+        self.journal_and_finish(selection, backup, planned)
+    }
+
+    fn journal_and_finish(
+        &self,
+        selection: &Selection,
+        mut backup: Backup,
+        planned: Planned,
+    ) -> Result<Cleanup, Error> {
         backup.archive = Default::default();
         let intent = Intent::Cleanup(selection.clone());
         Journal { boot_id: backup.boot_id.clone(), backup: backup.id.clone(), intent }.begin(self.state)?;
         self.finish(selection, backup, planned)
     }
 
-    /// The backup of an unfinished cleanup of the same modes, if it has all that `plan` removes.
+    /// The backup of an unfinished cleanup of the same modes, or of an unfinished restore that this
+    /// undoes, if it has all that `plan` removes. A new one would hold only half.
     fn interrupted_backup(&self, selection: &Selection, plan: &Plan) -> Option<Backup> {
         let journal = Journal::read(self.state).ok()??;
-        let is_same = matches!(&journal.intent, Intent::Cleanup(earlier) if earlier.modes == selection.modes);
-        let backup = (is_same && journal.boot_id == sysctl::boot_id().ok()?)
+        let backup = (journal.boot_id == sysctl::boot_id().ok()?)
             .then(|| Backup::load(self.state, Some(&journal.backup)))?
             .ok()?;
-        let has_all = keys(plan).is_subset(&keys(&backup.plan));
-        has_all.then_some(backup)
+        let is_asked =
+            |removal: &Removal| selection.modes.is_empty() || selection.modes.contains(&removal.mode);
+        let is_same = match journal.intent {
+            Intent::Cleanup(earlier) => earlier.modes == selection.modes,
+            Intent::Restore => backup.plan.remove.iter().all(is_asked),
+        };
+        (is_same && keys(plan).is_subset(&keys(&backup.plan))).then_some(backup)
     }
 
-    /// What a crash left unfinished, in words.
+    /// What a crash left unfinished, in words. A reboot leaves nothing.
     pub fn interrupted(&self) -> Option<String> {
         match Journal::read(self.state) {
+            Ok(Some(journal)) if sysctl::boot_id().is_ok_and(|now| now != journal.boot_id) => None,
             Ok(journal) => journal.map(|Journal { backup, intent, .. }| match intent {
                 Intent::Cleanup(_) => {
                     format!("a cleanup was interrupted: run it again, or restore backup {backup}")

@@ -61,7 +61,7 @@ pub struct Order {
 
 /// Asks whichever process runs the handover to turn back.
 #[derive(Serialize, Deserialize)]
-struct AbortRequest {}
+pub(crate) struct AbortRequest {}
 
 impl Document for AbortRequest {
     const KIND: &'static str = "handover-abort";
@@ -97,7 +97,9 @@ impl Handover<'_> {
 
     /// Moves the node to the mode that it had before the last handover.
     pub fn rollback(self, lock: &Lock, order: &Order) -> Result<Report, Error> {
-        match (self.unfinished(order.dry_run)?, History::read(self.state)?) {
+        let journal = self.unfinished(order.dry_run)?;
+        let running = journal.is_none().then(self.observe).and_then(|observation| observation.running_mode());
+        match (journal, History::read(self.state, running)?) {
             (Some(journal), _) if order.dry_run => Err(unfinished(&journal)),
             (Some(journal), _) if journal.is_rollback => {
                 self.resume(lock, Journal { failure: None, ..journal })

@@ -111,8 +111,14 @@ impl Document for History {
 }
 
 impl History {
-    pub fn read(state: &StateDir) -> Result<Option<History>, Error> {
-        Ok(state.read(HISTORY_FILE)?)
+    /// A handover that a reboot cut short counts, if kube-proxy came up in its new mode.
+    pub fn read(state: &StateDir, running: Option<Mode>) -> Result<Option<History>, Error> {
+        match state.read::<Journal>(FILE).ok().flatten().filter(|journal| Some(journal.to) == running) {
+            Some(Journal { from, to, is_rollback, started, .. }) => {
+                Ok(Some(History { from, to, is_rollback, finished: started }))
+            }
+            None => Ok(state.read(HISTORY_FILE)?),
+        }
     }
 
     pub fn write(&self, state: &StateDir) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    io::Write,
     os::unix::{fs::OpenOptionsExt, process::CommandExt},
     path::PathBuf,
     process::{Child, Command, Stdio},
@@ -68,6 +69,10 @@ pub struct Exec {
     child: Option<Child>,
 }
 
+/// The command starts at the first `is_done`, by when its pid is in the journal. If we die before
+/// that, it never does: nobody could know to wait for it.
+const GATE: &str = r#"read -r _ && exec sh -c -- "$0" </dev/null"#;
+
 /// How long a command may go on once the opposite one is due.
 pub(crate) const GRACE: Duration = Duration::from_secs(5);
 
@@ -79,6 +84,7 @@ impl Exec {
     /// Two commands must not edit kube-proxy's configuration at once.
     fn end_previous(&mut self) {
         let Some(mut child) = self.child.take() else { return };
+        drop(child.stdin.take());
         let start = Instant::now();
         while matches!(child.try_wait(), Ok(None)) {
             if start.elapsed() > GRACE {
@@ -118,8 +124,8 @@ impl Switch for Exec {
                 .map_or(Stdio::null(), Stdio::from)
         };
         let mut shell = Command::new("sh");
-        shell.args(["-c", &self.command]).env("PROXYSHIFT_MODE", mode.as_str()).process_group(0);
-        let child = shell.stdin(Stdio::null()).stdout(log()).stderr(log()).spawn();
+        shell.args(["-c", GATE, &self.command]).env("PROXYSHIFT_MODE", mode.as_str()).process_group(0);
+        let child = shell.stdin(Stdio::piped()).stdout(log()).stderr(log()).spawn();
         self.child = Some(
             child.map_err(|error| Error::Failed(format!("the switch command cannot be started: {error}")))?,
         );
@@ -127,6 +133,10 @@ impl Switch for Exec {
     }
 
     fn is_done(&mut self) -> Result<bool, Error> {
+        if let Some(mut gate) = self.child.as_mut().and_then(|child| child.stdin.take()) {
+            // If the shell has ended, its status says why.
+            let _ = gate.write_all(b"\n");
+        }
         match self.child.as_mut().map(Child::try_wait) {
             Some(Ok(None)) => Ok(false),
             Some(Ok(Some(status))) if !status.success() => {

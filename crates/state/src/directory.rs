@@ -49,6 +49,7 @@ impl StateDir {
 
     /// Replaces `name` atomically and durably. `name` may lie in a subdirectory.
     pub fn write_with<D: Document>(&self, name: &str, document: &D, attachment: &[u8]) -> Result<(), Error> {
+        proxyshift_crash_points::before(format_args!("write {}", D::KIND));
         self.prepare()?;
         let path = self.path(name);
         let directory = path.parent().unwrap_or(&self.root);
@@ -91,6 +92,7 @@ impl StateDir {
 
     pub fn remove(&self, name: &str) -> Result<(), Error> {
         let path = self.path(name);
+        proxyshift_crash_points::before(format_args!("remove {}", name.split('/').next().unwrap_or(name)));
         match fs::remove_file(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed

@@ -1,4 +1,4 @@
-use std::os::unix::fs::symlink;
+use std::{fs, os::unix::fs::symlink};
 
 use anyhow::{Result, ensure};
 
@@ -17,7 +17,7 @@ pub fn boot(outer: &Host, links: usize) -> Result<()> {
 
     let dir = outer.dir().display();
     let options = format!(
-        "qemu-system-x86_64 -accel tcg -cpu Westmere -m 2048 -nodefaults -display none -serial stdio -no-reboot
+        "qemu-system-x86_64 -accel tcg -cpu Westmere -m 2048 -nodefaults -display none -serial stdio
          -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
          -virtfs local,path={dir},mount_tag=lab,security_model=none"
     );
@@ -32,7 +32,7 @@ pub fn boot(outer: &Host, links: usize) -> Result<()> {
     // A busy host makes the emulated timer look broken, hence no_timer_check. With norandmaps a
     // program keeps its addresses, so QEMU translates it once and not at every start.
     let cmdline = format!(
-        "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests init_on_alloc=0 \
+        "console=ttyS0 quiet mitigations=off no_timer_check cryptomgr.notests init_on_alloc=0 \
          norandmaps sysctl.net.ipv6.conf.default.accept_dad=0 lab={dir}"
     );
     let (image, initramfs) = (kernel.image.to_string_lossy(), kernel.initramfs.to_string_lossy());
@@ -40,8 +40,26 @@ pub fn boot(outer: &Host, links: usize) -> Result<()> {
     let argv: Vec<_> = options.split_whitespace().chain(nics.split_whitespace()).chain(boot).collect();
 
     let qemu = outer.spawn_program("vm", &argv);
-    eventually("the VM has booted", || qemu.stdout().contains(super::READY) || !qemu.is_running());
-    ensure!(qemu.is_running(), "the VM did not boot:\n{}{}", qemu.stdout(), qemu.stderr());
+    let has_booted = || qemu.stdout().contains(super::READY);
+    eventually("the VM has booted", || {
+        has_booted() || qemu.stdout().contains("Kernel panic") || !qemu.is_running()
+    });
+    ensure!(has_booted(), "the VM did not boot:\n{}{}", qemu.stdout(), qemu.stderr());
     qemu.detach();
     Ok(())
+}
+
+/// Resets the VM with no shutdown, and waits until it is back.
+pub fn reset(guest: &Host) {
+    assert!(guest.place == super::protocol::Place::Guest, "only a VM can be reset");
+    let boots = || {
+        let logs = fs::read_dir(guest.path("logs")).into_iter().flatten().flatten().map(|entry| entry.path());
+        let consoles = logs.filter(|path| path.to_string_lossy().ends_with("-vm.out")).flat_map(fs::read);
+        consoles.map(|text| String::from_utf8_lossy(&text).matches(super::READY).count()).sum::<usize>()
+    };
+    let before = boots();
+    // The answer has to leave the VM first.
+    guest.sh("(until [ -e reset ]; do sleep 0.1; done; rm reset; echo b >/proc/sysrq-trigger) &");
+    guest.write("reset", "");
+    eventually("the VM has booted again", || boots() > before);
 }

@@ -1,1 +1,205 @@
 //! `kill -9` before each change that a command makes, and a reboot.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use proxyshift_lab::{Backend, Capture, Host, Kernel, Lab, Proxy, Sandbox, Service, Traffic, is_long, tcp};
+use serde_json::Value;
+
+use crate::{
+    handover::{Clients, assert_settled, services},
+    scenes::{NEIGHBOURS, rules},
+};
+
+fn interrupted(node: &Host) -> Option<String> {
+    node.proxyshift("inspect -o json").json()["interrupted"].as_str().map(str::to_owned)
+}
+
+/// Kills `cleanup` and `restore` at each chosen point. Repeating the one must finish it, and the other undo it.
+fn crash_cleanup_and_restore(node: &Host, cleanup: &str, chosen: impl Fn(&str) -> bool) {
+    let residue = || rules(node).without("nft ip kube-proxy").without("nft ip6 kube-proxy");
+    let dirty = residue();
+    let forth = node.crash_points(cleanup);
+    let clean = residue();
+    let back = node.crash_points("restore");
+    assert!(clean != dirty && !clean.contains("KUBE-SERVICES"));
+
+    for (command, points, opposite, start, end) in
+        [(cleanup, forth, "restore", &dirty, &clean), ("restore", back, cleanup, &clean, &dirty)]
+    {
+        if command == "restore" {
+            node.proxyshift(cleanup).success();
+        }
+        for point in points.iter().filter(|point| chosen(point)) {
+            for repeat in [true, false] {
+                // Whether any conntrack entry has to go differs from run to run.
+                assert!(node.kill_at(point, command) || point.contains("conntrack"));
+                let half = residue();
+                assert!(half == *start || half == *end || interrupted(node).is_some());
+                if repeat {
+                    node.proxyshift(command).success();
+                    residue().assert_same(end);
+                }
+                node.proxyshift(opposite).success();
+                residue().assert_same(start);
+                assert_eq!(interrupted(node), None);
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_killed_cleanup_or_restore_is_finished_or_undone() {
+    let lab = Lab::new();
+    lab.api.create(services());
+    lab.start_proxy(Proxy::mode("nftables"));
+    lab.backend(Backend::Legacy).load(Capture::Iptables);
+    lab.load(Capture::IpvsRules);
+    lab.sh(NEIGHBOURS);
+    let clients = Clients::start(&lab);
+    let is_alike =
+        |point: &str| point.contains("ipset") && !point.contains("CLUSTER-IP") && !point.ends_with("s #2");
+    crash_cleanup_and_restore(&lab, "cleanup --apply", |point| is_long() || !is_alike(point));
+    clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root; runs with --long"]
+fn long_a_killed_cleanup_or_restore_of_virtual_servers_is_finished_or_undone() {
+    let node = Sandbox::with_ipvs();
+    node.sh("ip link add up0 type dummy; for a in 192.168.50.10 192.168.60.10 192.168.70.2 10.244.0.1 fd00:50::10 fd00:244::1; do ip addr add $a dev up0; done");
+    node.load(Capture::Ipvs);
+    crash_cleanup_and_restore(&node, "cleanup --mode ipvs --apply", |point| {
+        ["server", "address", "link", "kube-ipvs0"].iter().any(|word| point.contains(word))
+    });
+}
+
+/// One direction of the handover.
+struct Way {
+    command: String,
+    modes: [&'static str; 2],
+    points: Vec<String>,
+    /// The steps that the command plans, and in which it has not been killed yet.
+    unseen: BTreeSet<String>,
+}
+
+impl Way {
+    fn learn(lab: &Lab, command: String, modes: [&'static str; 2]) -> Way {
+        let planned =
+            lab.proxyshift(&format!("{command} --dry-run -o json")).success().json()["planned"].take();
+        let unseen: BTreeSet<String> = serde_json::from_value(planned).unwrap();
+        let mut points = lab.crash_points(&command);
+        assert_settled(lab, modes[1]);
+        points.retain(|point| is_long() || point.contains("journal"));
+        Way { command, modes, points, unseen }
+    }
+
+    /// Gives the mode that the node ends in.
+    fn crash(&mut self, lab: &Lab, point: &str, undo: Option<&str>) -> &'static str {
+        let is_killed = lab.kill_at(point, &self.command);
+        let unfinished = interrupted(lab).filter(|text| text.contains("handover"));
+        assert!(unfinished.is_some() || !lab.sh("nft list tables").contains("proxyshift"));
+        self.unseen.retain(|step| !unfinished.iter().any(|text| text.contains(&format!("at step {step},"))));
+        let has_arrived = unfinished.is_none() && (!is_killed || running(lab) == self.modes[1]);
+        let (then, mode) = match undo.filter(|_| !has_arrived) {
+            Some(undo) => (undo, self.modes[0]),
+            None => (self.command.as_str(), self.modes[1]),
+        };
+        lab.proxyshift(then).success();
+        assert_settled(lab, mode);
+        mode
+    }
+}
+
+fn running(node: &Host) -> Value {
+    node.proxyshift("inspect -o json").json()["mode"]["running"].take()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_killed_migrate_or_rollback_is_finished_or_undone() {
+    let lab = Lab::new();
+    lab.api.create(services());
+    lab.start_proxy(Proxy::mode("iptables"));
+    let clients = Clients::start(&lab);
+    let exec = format!("--exec '{}'", lab.restart_command(Proxy::mode("iptables")));
+    let mut ways = [
+        Way::learn(&lab, format!("migrate {exec}"), ["iptables", "nftables"]),
+        Way::learn(&lab, format!("rollback {exec}"), ["nftables", "iptables"]),
+    ];
+    let abort = format!("abort {exec}");
+    // Undoing and finishing take turns, so that the node goes to and fro with no move wasted.
+    let mut due = [0, 1].map(|way| {
+        let turns = ways[way].points.iter().enumerate().flat_map(move |(n, point)| {
+            let undo = if is_long() { vec![true, false] } else { vec![(n + way) % 2 == 0] };
+            undo.into_iter().map(|undo| (point.clone(), undo))
+        });
+        Vec::from_iter(turns.rev())
+    });
+    let mut mode = "iptables";
+    while due.iter().any(|left| !left.is_empty()) {
+        let index = usize::from(mode == "nftables");
+        let way = &mut ways[index];
+        mode = match due[index].pop() {
+            Some((point, undo)) => way.crash(&lab, &point, undo.then_some(&abort)),
+            None => way.crash(&lab, "no point", None),
+        };
+    }
+    ways.iter().for_each(|way| assert_eq!(way.unseen, BTreeSet::new(), "{}", way.command));
+    clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
+    let lab = Lab::on(Kernel::Debian);
+    lab.api.create([Service::probe()]);
+    let proxy = |mode| Proxy::mode(mode).config("ipvs: {syncPeriod: 1h}\nnodePortAddresses: [primary]");
+    lab.start_proxy(proxy("ipvs"));
+    let patience = Duration::from_secs(90);
+    let traffic = || {
+        lab.client.traffic(Traffic {
+            new_per_second: 1,
+            busy: 2,
+            idle: 2,
+            deadline: patience,
+            ..Traffic::probe()
+        })
+    };
+
+    // With nobody to switch it, the node arms and disarms.
+    let arm = "migrate --timeout 1ms";
+    let points = match is_long() {
+        // The real servers are gone, IPVS has let go, and only the journal knows the flows.
+        false => vec!["create a conntrack entry #1".to_owned()],
+        true => {
+            let _flows = traffic();
+            let from_first_slice =
+                lab.crash_points(arm).into_iter().skip_while(|point| !point.contains("flows"));
+            from_first_slice.filter(|point| !point.contains("conntrack") || point.ends_with("#1")).collect()
+        }
+    };
+    for point in points {
+        let traffic = traffic();
+        assert!(lab.kill_at(&point, arm));
+        lab.proxyshift("abort").success();
+        let report = traffic.stop();
+        assert!(report.established > 0 && report.broken + report.new_failed == 0, "{report:#?}");
+        let left = lab.sh("nft list tables; grep -c -- '-> .*:1F90' /proc/net/ip_vs");
+        assert!(!left.contains("proxyshift") && left.ends_with("\n2\n"), "{left}");
+    }
+
+    // kube-proxy has been switched, and both a handover and a cleanup are journalled.
+    let exec = lab.restart_command(proxy("ipvs"));
+    assert!(lab.kill_at("remove cleanup.journal #1", &format!("migrate --exec '{exec}'")));
+    lab.reboot();
+    assert_eq!(interrupted(&lab), None);
+    lab.proxyshift("abort").success().says("No handover");
+    lab.proxyshift("restore").exits(1).says("rebooted");
+    assert_eq!(lab.sh("nft list tables"), "");
+
+    lab.start_proxy(proxy("nftables"));
+    assert_settled(&lab, "nftables");
+    assert!(lab.client.ask(tcp("10.96.0.100:80").timeout(patience)).answered());
+    assert_eq!(lab.proxyshift("rollback --dry-run -o json").json()["to"], "ipvs");
+}

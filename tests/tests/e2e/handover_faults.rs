@@ -10,7 +10,7 @@ use crate::{
     scenes::rules,
 };
 
-fn serving_in_iptables_mode() -> Lab {
+pub fn serving_in_iptables_mode() -> Lab {
     let lab = Lab::new();
     lab.api.create(services());
     lab.start_proxy(Proxy::mode("iptables"));
@@ -18,14 +18,14 @@ fn serving_in_iptables_mode() -> Lab {
 }
 
 /// A switch command that does `forth` on the way to nftables mode, and works on the way back.
-fn switch(lab: &Lab, forth: &str) -> String {
+pub fn switch(lab: &Lab, forth: &str) -> String {
     let back = lab.restart_command(Proxy::mode("iptables"));
     let script = lab
         .write("switch.sh", format!("if [ $PROXYSHIFT_MODE = nftables ]; then {forth}; else {back}; fi\n"));
     format!("--exec 'sh {}'", script.display())
 }
 
-fn arm(lab: &Lab, options: &str) -> Process {
+pub fn arm(lab: &Lab, options: &str) -> Process {
     let migration = lab.spawn_proxyshift(&format!("migrate --to nftables {options}"));
     eventually("the node to be armed", || {
         !migration.is_running() || migration.stdout().contains("The node is armed")
@@ -67,36 +67,6 @@ fn whatever_is_wrong_with_the_new_kube_proxy_the_node_goes_back_by_itself() {
     }
     clients.lost_nothing();
     lab.proxyshift("rollback").exits(1).says("no handover has moved this node");
-}
-
-#[test]
-#[ignore = "needs root"]
-fn killed_at_any_step_it_is_finished_or_undone() {
-    let lab = serving_in_iptables_mode();
-    let clients = Clients::start(&lab);
-    let exec = format!("--exec '{}'", lab.restart_command(Proxy::mode("iptables")));
-    // Each line is printed as its step ends, so the kill lands in the next one or soon after.
-    for (after, then, mode) in [
-        ("prepare", "migrate", "nftables"),
-        ("serve", "abort", "iptables"),
-        ("serve", "migrate", "nftables"),
-        ("switch", "abort", "iptables"),
-        ("switch", "migrate", "nftables"),
-        ("remove", "rollback", "iptables"),
-        ("sync", "migrate", "nftables"),
-        ("compare", "migrate", "nftables"),
-        ("tidy", "migrate", "nftables"),
-    ] {
-        let script = format!(
-            "rm -f steps; mkfifo steps; proxyshift --state-dir \"$STATE_DIR\" migrate {exec} >steps &
-             grep -q '^{after} ' steps; kill -9 $! || true; wait"
-        );
-        lab.sh(&script);
-        println!("after {after}:\n{}", lab.proxyshift(&format!("{then} {exec}")).success().stdout);
-        assert_settled(&lab, mode);
-        lab.proxyshift(&format!("migrate --to iptables {exec}")).success();
-    }
-    clients.lost_nothing();
 }
 
 #[test]

@@ -20,8 +20,7 @@ impl Run<'_, '_> {
         self.finish_interrupted_slice()?;
         let observation = (self.node.observe)();
         self.copy_old_rules(&observation);
-        self.write_standby()?;
-        let released = self.release_flows(&self.served.routes().map(|(frontend, _)| *frontend).collect())?;
+        let released = self.start_serving()?;
         let also = if released == 0 {
             String::new()
         } else {
@@ -30,6 +29,12 @@ impl Run<'_, '_> {
         let (results, verdict) = self.probe("through the standby");
         verdict
             .map(|()| format!("{}{also}{}", counted(self.served.frontends(), "frontend"), tallied(&results)))
+    }
+
+    /// Gives the number of connections that had got stuck while nothing served.
+    fn start_serving(&mut self) -> Result<usize, Error> {
+        self.write_standby()?;
+        self.release_flows(&self.served.routes().map(|(frontend, _)| *frontend).collect())
     }
 
     pub(super) fn write_standby(&mut self) -> Result<(), Error> {
@@ -97,7 +102,9 @@ impl Run<'_, '_> {
     /// Keeps the standby in step with the old kube-proxy, and in the kernel.
     pub(super) fn follow(&mut self, observation: &Observation) -> Result<(), Error> {
         let changed = self.copy_old_rules(observation);
-        if changed.is_some() || !standby::is_there(&self.served)? {
+        if !standby::is_there(&self.served)? {
+            self.start_serving()?;
+        } else if changed.is_some() {
             self.write_standby()?;
         }
         if let Some((assessment, frontends)) = changed {

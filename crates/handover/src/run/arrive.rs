@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
-use proxyshift_model::{Declared, Family, Mode, ServiceMap, counted};
+use proxyshift_model::{Declared, Family, Mode, Observation, ServiceMap, counted};
 
 use super::{Run, probes::tallied};
 use crate::{
@@ -34,6 +34,8 @@ impl Run<'_, '_> {
                 break (assessment, decoded, parity);
             }
             attempt += 1;
+            // Whatever flushed the new rules has flushed the standby too.
+            self.follow(&Observation::Absent)?;
             thread::sleep(BETWEEN_COMPARISONS);
             self.check_abort()?;
         };

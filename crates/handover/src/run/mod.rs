@@ -72,6 +72,10 @@ impl<'a, 'l> Run<'a, 'l> {
 
     pub fn finish(mut self, resumed: bool) -> Report {
         let (from, to) = (self.journal.from, self.journal.to);
+        if resumed {
+            // Before anything slow, as its packets are held. The steps try again, and fail if it does.
+            let _ = self.finish_interrupted_slice();
+        }
         let mut result = self.travel(resumed);
         if let (Err(error), None) = (&result, &self.journal.failure) {
             let reason = error.to_string();

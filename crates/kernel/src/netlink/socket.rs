@@ -126,6 +126,7 @@ impl Socket {
     /// Sends requests in one write. The kernel handles them inside that call and, as no
     /// acknowledgement is asked for, answers only those that it refuses.
     pub fn execute(&mut self, action: &str, requests: &[u8]) -> Result<Vec<Refusal>, Error> {
+        proxyshift_crash_points::before(action);
         self.send(action, requests)?;
         let (mut refusals, mut overflowed) = (Vec::new(), false);
         loop {

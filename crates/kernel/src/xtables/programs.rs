@@ -28,7 +28,7 @@ impl SavedTable {
         Ok(SavedTable::parse(&run(&format!("{}-save", table.program()), &["-t", &table.name], &[])?))
     }
 
-    fn parse(output: &[u8]) -> SavedTable {
+    pub(crate) fn parse(output: &[u8]) -> SavedTable {
         let mut chains: BTreeMap<String, Vec<String>> = BTreeMap::new();
         for line in lines(output) {
             if let Some(rule) = name_from(line).strip_prefix("-A ") {
@@ -124,6 +124,7 @@ impl<'a> Script<'a> {
             return Ok(());
         }
         let input = [format!("*{}\n", self.table.name).as_bytes(), &self.text, b"COMMIT\n"].concat();
+        proxyshift_crash_points::before(format_args!("change {}", self.table));
         run(&program, &["--noflush", "--wait", LOCK_WAIT], &input).map(drop)
     }
 
