@@ -111,6 +111,15 @@ impl Archive {
 
     /// Creates and fills the saved sets. Without `NLM_F_EXCL`, what exists already is no error.
     pub fn replay_ipsets(&self) -> Result<(), Error> {
+        let requests = self.ipset_requests();
+        if requests.len() == 0 {
+            Ok(())
+        } else {
+            Socket::netfilter()?.execute_all("restore ipsets", &requests, &[])
+        }
+    }
+
+    pub(crate) fn ipset_requests(&self) -> Messages {
         let mut requests = Messages::default();
         for saved in self.records(Record::IpSet).map(body) {
             if saved.bytes(TYPE_NAME).is_some() {
@@ -127,11 +136,7 @@ impl Archive {
                     .nest(MEMBERS, |list| Attrs(members).entries().fold(list, copy_member));
             }
         }
-        if requests.len() == 0 {
-            Ok(())
-        } else {
-            Socket::netfilter()?.execute_all("restore ipsets", &requests, &[])
-        }
+        requests
     }
 }
 
@@ -162,7 +167,7 @@ fn list(socket: &mut Socket, name: &str, each: impl FnMut(&[u8])) -> Result<(), 
     }
 }
 
-fn member(entry: Attrs<'_>) -> Member {
+pub(crate) fn member(entry: Attrs<'_>) -> Member {
     let address = |kind| entry.nested(kind).iter().next().and_then(|(_, bytes)| address_from(bytes));
     Member {
         address: address(ADDRESS),

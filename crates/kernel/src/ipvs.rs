@@ -234,7 +234,7 @@ fn family(number: u16) -> Family {
     if i32::from(number) == libc::AF_INET6 { Family::V6 } else { Family::V4 }
 }
 
-fn virtual_server(attributes: Attrs<'_>) -> Option<VirtualServer> {
+pub(crate) fn virtual_server(attributes: Attrs<'_>) -> Option<VirtualServer> {
     let family = family(attributes.ne16(1)?);
     let listener = match attributes.ne32(5) {
         Some(mark) => Listener::Mark(family, mark),
@@ -254,7 +254,7 @@ fn virtual_server(attributes: Attrs<'_>) -> Option<VirtualServer> {
     })
 }
 
-fn real_server(server_family: Family, attributes: Attrs<'_>) -> Option<RealServer> {
+pub(crate) fn real_server(server_family: Family, attributes: Attrs<'_>) -> Option<RealServer> {
     let family = attributes.ne16(11).map_or(server_family, family);
     Some(RealServer {
         address: SocketAddr::new(address(family, attributes.bytes(1)?)?, attributes.be16(2)?),

@@ -5,6 +5,8 @@
 pub mod confined;
 pub mod conntrack;
 pub mod features;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod ipset;
 pub mod ipvs;
 pub mod ipvs_templates;

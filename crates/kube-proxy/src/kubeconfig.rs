@@ -1,5 +1,6 @@
 use std::path::Path;
 
+use proxyshift_model::first_document;
 use serde_json::Value;
 
 use crate::{
@@ -29,7 +30,7 @@ pub(crate) fn api_server(candidate: &Candidate, launch: &Launch) -> Option<ApiSe
 
 /// Takes the address alone: kube-proxy's credentials are not ours.
 fn parse(bytes: &[u8]) -> Option<ApiServer> {
-    let document: Value = serde_saphyr::from_reader(bytes).ok()?;
+    let document = first_document(bytes).ok()??;
     let named =
         |list: &str, name: &Value| document[list].as_array()?.iter().find(|entry| entry["name"] == *name);
     let context = named("contexts", &document["current-context"])?;

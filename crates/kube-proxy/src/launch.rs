@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use proxyshift_model::{Flags, ProxyConfig, StoredConfig};
+use proxyshift_model::{Flags, ProxyConfig, StoredConfig, first_document};
 use serde_json::Value;
 
 use crate::{ProcessView, process::Program};
@@ -98,8 +98,7 @@ fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<Pat
 
     let (mut arguments, mut source, mut disabled) = (Vec::new(), None, false);
     for path in main.into_iter().chain(names.iter().map(|name| drop_ins.join(name)).filter(is_yaml)) {
-        let document: Value = serde_saphyr::from_reader(&files.read(&path)?[..])
-            .map_err(|error| unreadable(&path)(error.without_snippet().to_string()))?;
+        let document = first_document(&files.read(&path)?).map_err(unreadable(&path))?.unwrap_or_default();
         disabled = document["disable-kube-proxy"].as_bool().unwrap_or(disabled);
         for (key, replaces) in [("kube-proxy-arg", true), ("kube-proxy-arg+", false)] {
             let Some(value) = document.get(key) else { continue };

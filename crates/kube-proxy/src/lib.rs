@@ -1,6 +1,8 @@
 //! Finds this node's kube-proxy and asks it what it is doing. Changes nothing, and runs no program.
 
 mod finder;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod kubeconfig;
 mod launch;
 mod listener;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, BufRead},
+    io::{self, BufRead, Read},
 };
 
 use jiff::Timestamp;
@@ -12,6 +12,10 @@ const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 const LAST_QUEUED: &str = "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds";
 /// kube-proxy's longest histogram has 81.
 const MOST_BUCKETS: usize = 256;
+/// Longer lines are of other series, and are passed over.
+const LONGEST_LINE: u64 = 4096;
+/// Above this a float is no exact count, and counts could overflow when they are added up.
+const LARGEST_VALUE: f64 = (1u64 << 53) as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LatencyKind {
@@ -49,10 +53,12 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn read(page: &mut dyn BufRead) -> io::Result<Metrics> {
-        let (mut metrics, mut line) = (Metrics::default(), String::new());
-        while page.read_line(&mut line)? > 0 {
-            if line.starts_with("kube") {
-                metrics.take(line.trim_end());
+        let (mut metrics, mut line) = (Metrics::default(), Vec::new());
+        while page.take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
+            if line.len() as u64 == LONGEST_LINE && !line.ends_with(b"\n") {
+                page.skip_until(b'\n')?;
+            } else if line.starts_with(b"kube") {
+                metrics.take(String::from_utf8_lossy(&line).trim_end());
             }
             line.clear();
         }
@@ -71,7 +77,7 @@ impl Metrics {
     fn take(&mut self, line: &str) -> Option<()> {
         let (series, value) = line.rsplit_once(' ')?;
         let (name, labels) = series.split_once('{').unwrap_or((series, ""));
-        let value = value.parse::<f64>().ok().filter(|value| value.is_finite() && *value >= 0.0)?;
+        let value = value.parse::<f64>().ok().filter(|value| (0.0..=LARGEST_VALUE).contains(value))?;
         let family = match label(labels, "ip_family") {
             Some(text) => Some(Family::ALL.into_iter().find(|family| family.as_str() == text)?),
             None => None,
@@ -138,6 +144,14 @@ mod tests {
         ] {
             assert_eq!(read(&format!("{LAST_SYNC}{sample}\n")).sync(), expected, "{sample}");
         }
+    }
+
+    #[test]
+    fn an_overlong_or_garbled_line_hides_no_other_and_forges_none() {
+        let long = format!("{}{LAST_QUEUED} 5\n", " ".repeat(LONGEST_LINE as usize));
+        let page = [long.as_bytes(), b"kube\xff 1\n", LAST_SYNC.as_bytes(), b" 7\r\n"].concat();
+        let metrics = Metrics::read(&mut &page[..]).unwrap();
+        assert_eq!((metrics.sync().latest(), metrics.last_queued.len()), (Timestamp::from_second(7).ok(), 0));
     }
 
     #[test]

@@ -18,6 +18,7 @@ use crate::{
 const DEFAULT_PORT: u16 = 10249;
 const TIMEOUT: Duration = Duration::from_secs(3);
 const KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
+const LARGEST_HEAD: usize = 16 << 10;
 const LARGEST_MODE: u64 = 64;
 const LARGEST_CONFIGZ: u64 = 1 << 20;
 /// k3s serves the API server's metrics here too.
@@ -121,7 +122,8 @@ pub fn among_first_listeners(candidate: &Candidate) -> Option<Port> {
 
 fn agent() -> Agent {
     let settings = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
-    settings.input_buffer_size(32 << 10).output_buffer_size(4 << 10).build().new_agent()
+    let settings = settings.max_response_header_size(LARGEST_HEAD);
+    settings.input_buffer_size(2 * LARGEST_HEAD).output_buffer_size(4 << 10).build().new_agent()
 }
 
 fn find(address: SocketAddr) -> Result<Option<Port>, String> {

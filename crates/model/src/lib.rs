@@ -4,6 +4,8 @@ mod config;
 mod declared;
 mod finding;
 mod fixtures;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod mode;
 mod net;
 mod probe;
@@ -16,6 +18,7 @@ mod service_map;
 mod signals;
 mod status;
 mod text;
+mod yaml;
 
 pub use config::{
     ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig, Setting, Translation,
@@ -40,3 +43,4 @@ pub use service_map::{
 pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, SignalVerdict};
 pub use status::{Phase, Status, clipped, keys};
 pub use text::{counted, printable};
+pub use yaml::first_document;

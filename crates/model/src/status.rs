@@ -114,7 +114,7 @@ impl Status {
         let summary = std::mem::take(&mut self.summary);
         self.waived = self.waived.iter().take(48).map(|id| clipped(&printable(id), 40)).collect();
         self.waiver_error = self.waiver_error.map(|error| clipped(&printable(&error), 600));
-        self.soak = self.soak.map(|soak| clipped(&printable(&soak), 40));
+        self.soak = self.soak.map(|soak| clipped(&printable(soak.trim()), 40));
         while self.summary_room() < LEAST_SUMMARY && self.message.len() > 16 {
             self.message = clipped(&self.message, self.message.len() / 2);
         }

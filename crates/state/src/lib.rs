@@ -3,6 +3,8 @@
 mod directory;
 mod document;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 
 pub use directory::{Lock, StateDir};
 pub use document::Document;

@@ -139,7 +139,7 @@ pub(super) fn encode(out: &mut Messages, protocol: Protocol, tuple: Tuple) -> &m
     if tuple.zone == 0 { out } else { out.put(3, &tuple.zone.to_be_bytes()) }
 }
 
-pub(super) fn decode(attributes: Attrs<'_>) -> Option<Flow> {
+pub(crate) fn decode(attributes: Attrs<'_>) -> Option<Flow> {
     let original = attributes.nested(ORIGINAL);
     let state = attributes.nested(PROTOCOL_STATE);
     let sctp = || Some((state.nested(3).u8(1)?, state.nested(3).be32(2)?, state.nested(3).be32(3)?));

@@ -1,7 +1,7 @@
 //! Connection tracking over ctnetlink.
 
 mod create;
-mod flow;
+pub(crate) mod flow;
 mod statistics;
 
 pub use create::Table;

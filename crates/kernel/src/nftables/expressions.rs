@@ -13,7 +13,7 @@ use crate::{
     xtables::extensions,
 };
 
-pub(super) fn rule(family: TableFamily, attributes: Attrs<'_>) -> Rule {
+pub(crate) fn rule(family: TableFamily, attributes: Attrs<'_>) -> Rule {
     let mut decoder = Decoder { family: family.ip(), registers: Vec::new(), rule: Rule::default() };
     for (kind, value) in attributes.iter() {
         match kind {

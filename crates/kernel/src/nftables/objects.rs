@@ -11,12 +11,12 @@ use crate::{
 };
 
 /// The table that any nf_tables message is about.
-pub(super) fn table_id(payload: &[u8]) -> Option<TableId> {
+pub(crate) fn table_id(payload: &[u8]) -> Option<TableId> {
     let family = TableFamily::from_number(*payload.first()?)?;
     Some(TableId { backend: Backend::Nft, family, name: body(payload).name(wire::TABLE)? })
 }
 
-pub(super) fn table(payload: &[u8]) -> Option<Table> {
+pub(crate) fn table(payload: &[u8]) -> Option<Table> {
     let attributes = body(payload);
     Some(Table {
         handle: attributes.be64(table::HANDLE).unwrap_or(0),
@@ -25,7 +25,7 @@ pub(super) fn table(payload: &[u8]) -> Option<Table> {
     })
 }
 
-pub(super) fn chain(family: TableFamily, attributes: Attrs<'_>) -> Option<(String, Chain)> {
+pub(crate) fn chain(family: TableFamily, attributes: Attrs<'_>) -> Option<(String, Chain)> {
     let base = attributes.bytes(chain::HOOK).map(Attrs).map(|hook| {
         let in_ip_stack = family == TableFamily::Inet || family.ip().is_some();
         let number = hook.be32(1).filter(|_| in_ip_stack).and_then(|number| Hook::IP.get(number as usize));
@@ -43,7 +43,7 @@ pub(super) fn chain(family: TableFamily, attributes: Attrs<'_>) -> Option<(Strin
     Some((attributes.name(chain::NAME)?, Chain { base, rules: None }))
 }
 
-pub(super) fn set(attributes: Attrs<'_>) -> Option<(String, Set)> {
+pub(crate) fn set(attributes: Attrs<'_>) -> Option<(String, Set)> {
     let flags = attributes.be32(set::FLAGS).unwrap_or(0);
     let decoded = Set {
         anonymous: flags & set::ANONYMOUS != 0,
@@ -57,7 +57,7 @@ pub(super) fn set(attributes: Attrs<'_>) -> Option<(String, Set)> {
     Some((attributes.name(set::NAME)?, decoded))
 }
 
-pub(super) fn element(attributes: Attrs<'_>) -> Element {
+pub(crate) fn element(attributes: Attrs<'_>) -> Element {
     let bytes = |kind| attributes.nested(kind).bytes(data::VALUE).map(<[u8]>::to_vec);
     Element {
         key: bytes(element::KEY).unwrap_or_default(),

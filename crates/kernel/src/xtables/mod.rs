@@ -1,6 +1,6 @@
 //! iptables-legacy, which has no netlink: read by `getsockopt`, written by its own programs.
 
-mod blob;
+pub(crate) mod blob;
 pub(crate) mod extensions;
 mod programs;
 mod read;

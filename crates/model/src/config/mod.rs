@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, time::Duration};
 use ipnet::IpNet;
 use serde_json::Value;
 
-use crate::{Mode, printable};
+use crate::{Mode, first_document, printable};
 use fields::Fields;
 pub use flags::Flags;
 pub use translate::{Setting, Translation};
@@ -101,12 +101,8 @@ impl ProxyConfig {
     }
 
     /// The document that [`ProxyConfig::from_file`] reads, with every field.
-    pub fn document(mut bytes: &[u8]) -> Result<Value, ConfigError> {
-        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-        let document: Value = serde_saphyr::read_with_options(&mut bytes, options)
-            .next()
-            .ok_or(ConfigError::WrongKind)?
-            .map_err(|error| ConfigError::Syntax(error.without_snippet().to_string()))?;
+    pub fn document(bytes: &[u8]) -> Result<Value, ConfigError> {
+        let document = first_document(bytes).map_err(ConfigError::Syntax)?.unwrap_or_default();
         if document["kind"] != "KubeProxyConfiguration" {
             return Err(ConfigError::WrongKind);
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use proxyshift_kube_proxy::ProcessView;
-use proxyshift_model::{clipped, printable};
+use proxyshift_model::{clipped, first_document, printable};
 use serde_json::Value;
 
 use super::Read;
@@ -61,9 +61,8 @@ pub(super) fn text(root: &ProcessView, path: &Path) -> Read<Option<String>> {
 /// The first document of a YAML or JSON file.
 pub(super) fn document(root: &ProcessView, path: &Path) -> Read<Option<Value>> {
     let Some((bytes, _)) = if_present(path, root.read(path))? else { return Ok(None) };
-    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-    let first = serde_saphyr::read_with_options(&mut &bytes[..], options).next();
-    first.ok_or_else(|| unreadable(path, "it is empty"))?.map(Some).map_err(|error| unreadable(path, error))
+    let first = first_document(&bytes).map_err(|error| unreadable(path, error))?;
+    first.ok_or_else(|| unreadable(path, "it is empty")).map(Some)
 }
 
 pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use proxyshift_kube_proxy::ProcessView;
-use proxyshift_model::{clipped, printable};
+use proxyshift_model::{clipped, first_document, printable};
 use serde_json::Value;
 
 /// A `*` stands for every name in a directory that has the ending after it.
@@ -77,7 +77,7 @@ pub(super) fn on_loopback(host: &ProcessView) -> (Vec<Mirror>, Vec<String>) {
 
 fn parse(file: &Path, bytes: &[u8]) -> Result<Value, String> {
     if file.extension().is_some_and(|ending| ending == "json" || ending == "yaml") {
-        serde_saphyr::from_slice(bytes).map_err(|error| error.without_snippet().to_string())
+        first_document(bytes).map(Option::unwrap_or_default)
     } else {
         toml::from_slice(bytes).map_err(|error: toml::de::Error| error.message().to_owned())
     }

@@ -6,7 +6,7 @@ use std::{fs, net::IpAddr, path::Path};
 use proxyshift_dataplane::catalogue::IPVS_LINK;
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::ProcessView;
-use proxyshift_model::{Family, Flags, KubeProxy};
+use proxyshift_model::{Family, Flags, KubeProxy, first_document};
 use serde_json::Value;
 
 const DISTRIBUTIONS: [&str; 2] = ["/etc/rancher/k3s/config.yaml", "/etc/rancher/rke2/config.yaml"];
@@ -59,7 +59,7 @@ fn kubelet_flags() -> Vec<String> {
 fn configured(host: &ProcessView) -> Vec<String> {
     let node_ip = |file: &str| {
         let (bytes, _) = host.read(Path::new(file)).ok()?;
-        match serde_saphyr::from_slice::<Value>(&bytes).ok()?.get("node-ip")? {
+        match first_document(&bytes).ok()??.get("node-ip")? {
             Value::Array(items) => Some(items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(",")),
             single => single.as_str().map(str::to_owned),
         }
