@@ -66,7 +66,7 @@ impl Soaking {
 }
 
 pub fn period(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text.trim()) {
+    match humantime::parse_duration(text.trim_start_matches('\u{feff}').trim()) {
         Ok(period) if period > LONGEST => Err("it must be at most 7 days".to_owned()),
         parsed => parsed.map_err(|error| error.to_string()),
     }
@@ -77,4 +77,19 @@ fn at_least<const LEAST: u8>(text: &str) -> Result<f64, String> {
     number
         .filter(|number| number.is_finite() && *number >= LEAST.into())
         .ok_or(format!("it must be a number, {LEAST} or more"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn periods_parse_as_people_type_them() {
+        for text in ["90m", "1h30m", "1.5h", "90 minutes", "\u{feff} 1h 30m\r\n"] {
+            assert_eq!(period(text), Ok(Duration::from_secs(5400)), "{text}");
+        }
+        for (text, cause) in [("90", "unit needed"), ("90M", "at most 7 days"), ("90 Min", "\"Min\"")] {
+            assert!(period(text).is_err_and(|error| error.contains(cause)), "{text}: {:?}", period(text));
+        }
+    }
 }

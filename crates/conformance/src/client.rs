@@ -10,7 +10,7 @@ use std::{
     fmt,
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use proxyshift_model::{Protocol, clipped, printable};
@@ -118,15 +118,30 @@ impl fmt::Display for Reply {
 
 pub(crate) fn exchange(to: SocketAddr, question: &str, patience: Duration) -> io::Result<String> {
     let mut stream = TcpStream::connect_timeout(&to, PATIENCE)?;
-    stream.set_read_timeout(Some(patience))?;
     stream.write_all(format!("{question}\n").as_bytes())?;
-    read_line(&stream)
+    read_line(&stream, patience)
 }
 
-pub(crate) fn read_line(stream: &TcpStream) -> io::Result<String> {
+/// `patience` is for the whole line, so a peer gains nothing by sending it a byte at a time.
+pub(crate) fn read_line(stream: &TcpStream, patience: Duration) -> io::Result<String> {
     let mut line = String::new();
-    BufReader::new(stream.take(LONGEST_LINE as u64)).read_line(&mut line)?;
+    let timed = Timed { stream, deadline: Instant::now() + patience };
+    BufReader::new(timed.take(LONGEST_LINE as u64)).read_line(&mut line)?;
     Ok(line)
+}
+
+struct Timed<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // Never zero, which is no valid timeout: what has already arrived is still taken.
+        let left = self.deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1));
+        self.stream.set_read_timeout(Some(left))?;
+        self.stream.read(buffer)
+    }
 }
 
 fn datagram(to: SocketAddr, source_port: u16) -> io::Result<String> {

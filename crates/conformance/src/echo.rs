@@ -65,8 +65,7 @@ impl Echo {
     }
 
     fn answer(&self, mut client: TcpStream) -> io::Result<()> {
-        client.set_read_timeout(Some(2 * PATIENCE))?;
-        let line = read_line(&client)?;
+        let line = read_line(&client, 2 * PATIENCE)?;
         let answer = match (line.trim(), Question::parse(&line)) {
             ("hello", _) => self.greeting(client.peer_addr()?),
             ("resolve", _) => self

@@ -61,7 +61,7 @@ impl Connection {
     }
 
     pub fn read(&self) -> Result<Kubeconfig, Error> {
-        self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(unusable)
+        crate::kubeconfig::read(self.kubeconfig.as_deref()).map_err(|error| unusable(format!("{error:#}")))
     }
 
     /// `kubectl`, for the same cluster.
