@@ -11,6 +11,8 @@ mod probing;
 mod requests;
 mod soaking;
 mod split;
+#[cfg(test)]
+mod stored_tests;
 mod switching;
 mod terminal;
 

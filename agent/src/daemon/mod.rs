@@ -6,7 +6,7 @@ mod api;
 mod args;
 mod cpu;
 mod http;
-mod ledger;
+pub mod ledger;
 mod metrics;
 mod monitor;
 mod preflight;

@@ -10,7 +10,7 @@ use crate::host::Host;
 const FILE: &str = "api-server";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Remembered {
+pub struct Remembered {
     url: String,
     tls_name: Option<String>,
 }

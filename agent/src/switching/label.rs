@@ -15,7 +15,7 @@ const RETRY: Duration = Duration::from_secs(2);
 const FILE: &str = "split";
 
 #[derive(Serialize, Deserialize)]
-struct WasSplit {}
+pub struct WasSplit {}
 
 impl Document for WasSplit {
     const KIND: &'static str = "split";

@@ -1,7 +1,7 @@
 //! How this node's kube-proxy gets restarted. It comes from the command line, never from a request.
 
 mod in_cluster;
-mod label;
+pub mod label;
 mod slot;
 
 use std::{cell::LazyCell, sync::atomic::AtomicBool, time::Duration};

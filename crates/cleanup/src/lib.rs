@@ -14,6 +14,8 @@ mod placement;
 mod plan;
 mod remove;
 mod restore;
+#[cfg(test)]
+mod stored_tests;
 
 pub use authority::Selection;
 pub use cleaner::{Cleaner, Cleanup};

@@ -40,7 +40,7 @@ const POLL: Duration = Duration::from_millis(10);
 
 /// The real servers that are being deleted, and their flows.
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Slice {
+pub(crate) struct Slice {
     boot_id: String,
     servers: Vec<VirtualServer>,
     flows: Vec<Flow>,

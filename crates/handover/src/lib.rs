@@ -19,6 +19,8 @@ mod served;
 mod soak;
 mod standby;
 mod step;
+#[cfg(test)]
+mod stored_tests;
 mod switch;
 mod watch;
 

@@ -33,4 +33,5 @@ mod routes;
 mod scenes;
 mod signals;
 mod stock_switch;
+mod stored;
 mod verify;
