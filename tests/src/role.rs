@@ -32,6 +32,8 @@ pub enum Role {
     #[command(hide = true)]
     Connect { to: std::net::SocketAddr },
     #[command(hide = true)]
+    Bridge { socket: PathBuf },
+    #[command(hide = true)]
     OpenFlows,
     #[command(hide = true)]
     AskFlows { servers: std::num::NonZeroUsize },
@@ -57,6 +59,7 @@ impl Role {
                 proxy::restart(&dir, &program, &config, &mode)
             }
             Role::Connect { to } => crate::bench::connect(to),
+            Role::Bridge { socket } => crate::cluster::bridge(socket),
             Role::OpenFlows => crate::bench::open_flows(),
             Role::AskFlows { servers } => crate::bench::ask_flows(servers.get()),
             Role::WatchFlows { servers } => crate::bench::watch_flows(servers),

@@ -55,7 +55,13 @@ impl Link {
         let client = Credentials::load().await.and_then(|found| found.node(&name, args.api_server.as_ref()));
         client.map_err(|error| anyhow!("{error}. To run without a cluster, pass --standalone"))?;
         let (state, seen) = watch::channel(None);
-        let publisher = Publisher { view: view.subscribe(), state: seen, events_sent: 0 };
+        let publisher = Publisher {
+            view: view.subscribe(),
+            state: seen,
+            events_sent: 0,
+            events_due: None,
+            events_backoff: Backoff::default(),
+        };
         let (host, given_server) = (host.clone(), args.api_server.clone());
         Ok(Link {
             host,
@@ -82,7 +88,7 @@ impl Link {
                 backoff.reset();
             }
             if let Err(error) = ended {
-                let pause = backoff.pause();
+                let pause = backoff.pause_after(&error);
                 warn!(error = %printable(&error.to_string()), retry_in = ?pause, "no contact with the API server");
                 sleep(pause).await;
             }
@@ -173,14 +179,20 @@ async fn follow_split(
     mut node: watch::Receiver<Option<NodeState>>,
 ) -> Infallible {
     let label = |node: &Option<NodeState>| node.as_ref()?.labels.get(keys::KUBE_PROXY_LABEL).cloned();
-    let mut is_first = true;
+    let (mut is_due, mut backoff) = (true, Backoff::default());
     loop {
         let seen = label(&node.borrow());
-        if (std::mem::take(&mut is_first) || seen.is_some() || known.get().is_some())
+        if (std::mem::take(&mut is_due) || seen.is_some() || known.get().is_some())
             && let Err(error) = known.refresh(api).await
         {
             warn!(error = %printable(&error.to_string()), "cannot read kube-proxy's DaemonSets");
+            if error.is_transient() {
+                is_due = true;
+                sleep(backoff.pause_after(&error)).await;
+                continue;
+            }
         }
+        backoff.reset();
         let _ = timeout(SPLIT_RECHECK, node.wait_for(|now| label(now) != seen)).await;
     }
 }
@@ -194,6 +206,9 @@ struct Publisher {
     view: watch::Receiver<View>,
     state: watch::Receiver<Option<NodeState>>,
     events_sent: u64,
+    /// After a failure. Events have a rate limit of their own, which must not hold up the status.
+    events_due: Option<Instant>,
+    events_backoff: Backoff,
 }
 
 impl Publisher {
@@ -214,22 +229,24 @@ impl Publisher {
                 }
                 Ok(None) => {}
                 Err(error) => {
-                    let pause = backoff.pause();
+                    let pause = backoff.pause_after(&error);
                     warn!(error = %printable(&error.to_string()), retry_in = ?pause, "cannot write to the API server");
                     sleep(pause).await;
                     continue;
                 }
             }
+            let pause = self.events_due.map_or(RECHECK, |due| due.saturating_duration_since(Instant::now()));
             tokio::select! {
                 Ok(()) = self.view.changed() => {}
                 Ok(()) = self.state.changed() => {}
-                () = sleep(RECHECK) => {}
+                () = sleep(pause) => {}
             }
         }
     }
 
     /// Returns the report if it had to be written.
     async fn publish(&mut self, node: &OwnNode) -> Result<Option<Report>, Error> {
+        self.events_due.take_if(|due| *due <= Instant::now());
         let Some(state) = self.state.borrow_and_update().clone() else { return Ok(None) };
         let (report, events): (_, Vec<_>) = {
             let view = self.view.borrow_and_update();
@@ -243,10 +260,17 @@ impl Publisher {
             debug!("updated the Node");
         }
         for (number, event) in events {
+            if self.events_due.is_some() {
+                break;
+            }
             match node.record(&event, &state).await {
-                Err(error) if error.is_transient() => return Err(error),
+                Err(error) if error.is_transient() => {
+                    warn!(error = %printable(&error.to_string()), "cannot record an Event yet");
+                    self.events_due = Some(Instant::now() + self.events_backoff.pause_after(&error));
+                    break;
+                }
                 Err(error) => warn!(%error, "dropped an Event"),
-                Ok(()) => {}
+                Ok(()) => self.events_backoff.reset(),
             }
             self.events_sent = number;
         }

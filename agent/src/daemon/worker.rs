@@ -125,26 +125,31 @@ fn refresh(monitor: &mut Monitor, host: &Host, view: &watch::Sender<View>) {
     monitor.tick(host, view);
 }
 
-/// Finishes a change that a crash interrupted. After a failure it tries again, ever more rarely.
+/// Finishes a change that a crash interrupted, a command's too. After a failure it tries again, ever more rarely.
 #[derive(Default)]
 struct Recovery {
-    done: bool,
+    /// Since it last found nothing wrong.
     ticks: u32,
 }
 
 impl Recovery {
     fn attempt(&mut self, host: &Host, view: &watch::Sender<View>) -> Option<String> {
         self.ticks = self.ticks.wrapping_add(1);
-        if self.done || !(self.ticks.is_power_of_two() || self.ticks.is_multiple_of(64)) {
+        if !(self.ticks.is_power_of_two() || self.ticks.is_multiple_of(64)) {
             return None;
         }
         match host.recover() {
             Ok(recovered) => {
-                self.done = true;
+                self.ticks = 0;
                 let message = recovered?;
                 info!(result = %printable(&message), "finished an interrupted change");
                 view.send_modify(|view| view.announce(false, "Recovered", message.clone()));
                 Some(message)
+            }
+            // A command is still at work.
+            Err(error) if matches!(error.downcast_ref(), Some(proxyshift_state::Error::Busy(_))) => {
+                self.ticks = 0;
+                None
             }
             Err(error) => {
                 warn!(error = %printable(&format!("{error:#}")), "cannot yet finish an interrupted change");

@@ -1,8 +1,8 @@
 //! Restarts kube-proxy by moving the node to the other DaemonSet.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use proxyshift_cluster::{FaultKind, Report, Split};
+use proxyshift_cluster::{Backoff, Error::Refused, FaultKind, Report, Split};
 use proxyshift_handover::{Error, Switch, pending};
 use proxyshift_model::{Mode, StoredConfig, keys::KUBE_PROXY_LABEL};
 use proxyshift_state::Document;
@@ -11,7 +11,6 @@ use tracing::{info, warn};
 
 use crate::{api::NodeApi, host::Host};
 
-const RETRY: Duration = Duration::from_secs(2);
 const FILE: &str = "split";
 
 #[derive(Serialize, Deserialize)]
@@ -27,6 +26,14 @@ pub struct Label<'a> {
     api: NodeApi,
     /// A flip that the API has not confirmed, and when to try it next.
     due: Option<(Mode, Instant)>,
+    backoff: Backoff,
+}
+
+enum Flip {
+    Done,
+    /// It may be made again, and the standby serves meanwhile.
+    NoNode,
+    Refused(String),
 }
 
 impl<'a> Label<'a> {
@@ -44,23 +51,22 @@ impl<'a> Label<'a> {
             (true, false) => host.state.remove(FILE),
             _ => Ok(()),
         };
-        Ok(is_split.then_some(Label { host, api, due: None }))
+        Ok(is_split.then_some(Label { host, api, due: None, backoff: Backoff::default() }))
     }
 
-    /// The outer error is the API's, and the inner one a refusal.
-    fn flip(&self, mode: Mode) -> Result<Result<(), String>, proxyshift_cluster::Error> {
+    fn flip(&self, mode: Mode) -> Result<Flip, proxyshift_cluster::Error> {
         // A node whose move has failed is better off with its old DaemonSet, however late that starts.
         let going_back = matches!(pending(&self.host.state), Ok(Some(handover)) if handover.from == mode);
         self.api.block_on(async {
             if !going_back
                 && let Err(why) = is_open(self.host.split.refresh(&self.api.rest).await?.as_deref(), mode)
             {
-                return Ok(Err(why));
+                return Ok(Flip::Refused(why));
             }
             let node = self.api.rest.node(&self.api.node);
-            let Some(state) = node.read().await? else { return Ok(Err("the Node is gone".to_owned())) };
+            let Some(state) = node.read().await? else { return Ok(Flip::NoNode) };
             let labels = [(KUBE_PROXY_LABEL, Some(mode.to_string()))].into();
-            node.publish(&Report { labels, ..Report::default() }, &state).await.map(|_| Ok(()))
+            node.publish(&Report { labels, ..Report::default() }, &state).await.map(|_| Flip::Done)
         })
     }
 }
@@ -87,17 +93,22 @@ impl Switch for Label<'_> {
 
     fn request(&mut self, mode: Mode) -> Result<Option<i32>, Error> {
         self.due = Some((mode, Instant::now()));
+        self.backoff.reset();
         self.is_done().map(|_| None)
     }
 
     fn is_done(&mut self) -> Result<bool, Error> {
         if let Some((mode, _)) = self.due.take_if(|(_, at)| *at <= Instant::now()) {
             match self.flip(mode) {
-                Ok(Ok(())) => info!(%mode, "set the label {KUBE_PROXY_LABEL}"),
-                Ok(Err(why)) => return Err(Error::Failed(why)),
-                Err(error) if error.is_transient() => {
+                Ok(Flip::Done) => info!(%mode, "set the label {KUBE_PROXY_LABEL}"),
+                Ok(Flip::Refused(why)) => return Err(Error::Failed(why)),
+                Ok(Flip::NoNode) => {
+                    warn!("cannot set the label while there is no Node");
+                    self.due = Some((mode, Instant::now() + self.backoff.pause()));
+                }
+                Err(error) if error.is_transient() || matches!(error, Refused { code: 404 | 409, .. }) => {
                     warn!(%error, "cannot set the label yet");
-                    self.due = Some((mode, Instant::now() + RETRY));
+                    self.due = Some((mode, Instant::now() + self.backoff.pause_after(&error)));
                 }
                 Err(error) => return Err(Error::Failed(error.to_string())),
             }

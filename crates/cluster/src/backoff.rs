@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use crate::Error;
+
 const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(30);
 
@@ -13,6 +15,14 @@ impl Backoff {
     pub fn pause(&mut self) -> Duration {
         self.last = (self.last * 2).clamp(FIRST, LONGEST);
         self.last.mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+
+    /// The same, on top of any pause that the server has asked for.
+    pub fn pause_after(&mut self, error: &Error) -> Duration {
+        match error {
+            Error::Refused { retry_after, .. } => *retry_after + self.pause(),
+            _ => self.pause(),
+        }
     }
 
     pub fn reset(&mut self) {

@@ -3,7 +3,7 @@ use std::{str::FromStr, time::Duration};
 use kube::{Client, Config, config::KubeConfigOptions};
 use proxyshift_model::{Declared, printable};
 
-use crate::{Error, FixtureSet, OwnNode, Rest};
+use crate::{Error, FixtureSet, OwnNode, Rest, throttle};
 
 /// An API server's own address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,10 +85,12 @@ impl Credentials {
             config.tls_server_name = server.tls_name.clone().or(config.tls_server_name);
         }
         config.connect_timeout = Some(Duration::from_secs(5));
-        // An HTTP proxy may itself lie behind a Service. Retries are paced by the caller.
+        // An HTTP proxy may itself lie behind a Service. kube's own retries would outlast a call's limit.
         config.proxy_url = None;
         config.default_retry = false;
-        Client::try_from(config).map_err(|error| Error::of("set up the API client", error))
+        Client::try_from(config)
+            .map(throttle::heeding)
+            .map_err(|error| Error::of("set up the API client", error))
     }
 }
 

@@ -1,3 +1,8 @@
+use std::time::Duration;
+
+/// In seconds. The API server itself asks for 32 at most.
+pub(crate) const LONGEST_RETRY_AFTER: u32 = 60;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot load the kubeconfig: {0}")]
@@ -7,7 +12,7 @@ pub enum Error {
     #[error("\"{0}\" is not an API server's address such as https://10.0.0.1:6443")]
     Address(String),
     #[error("cannot {action}: the API server answered {code}: {message}")]
-    Refused { action: &'static str, code: u16, message: String },
+    Refused { action: &'static str, code: u16, message: String, retry_after: Duration },
     #[error("{0}")]
     Fixtures(String),
     #[error("cannot {action}: {cause}")]
@@ -17,7 +22,11 @@ pub enum Error {
 impl Error {
     pub(crate) fn of(action: &'static str, error: kube::Error) -> Error {
         match error {
-            kube::Error::Api(status) => Error::Refused { action, code: status.code, message: status.message },
+            kube::Error::Api(status) => {
+                let seconds = status.details.map_or(0, |details| details.retry_after_seconds);
+                let retry_after = Duration::from_secs(seconds.min(LONGEST_RETRY_AFTER).into());
+                Error::Refused { action, code: status.code, message: status.message, retry_after }
+            }
             other => Error::Unreachable { action, cause: root_cause(&other) },
         }
     }

@@ -13,6 +13,7 @@ mod rest;
 mod services;
 mod slots;
 mod split;
+mod throttle;
 
 pub use backoff::Backoff;
 pub use connect::{Credentials, Server};
@@ -22,5 +23,5 @@ pub use fixtures::FixtureSet;
 pub use node::{NodeState, OwnNode};
 pub use report::{Condition, Report};
 pub use rest::Rest;
-pub use slots::{Claim, Slots};
+pub use slots::{Claim, Holder, Slots};
 pub use split::{Fault, FaultKind, ProxyDaemonSet, Split};

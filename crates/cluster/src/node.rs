@@ -13,6 +13,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::{Error, Event, Report};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// The next status waits behind an Event, and Events may have an etcd of their own.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The server ends each watch after this many seconds. One that outlives it has lost its connection.
 const WATCH_SECONDS: u32 = 120;
 /// A server that ends every watch at once must not make us spin.
@@ -69,8 +71,7 @@ impl OwnNode {
             seen(node);
             loop {
                 let earliest_next = Instant::now() + LEAST_WATCH;
-                let limit = CALL_TIMEOUT + Duration::from_secs(WATCH_SECONDS.into());
-                let ended = call("watch the Node", limit, self.watch(&mut version, &mut seen)).await;
+                let ended = self.watch(&mut version, &mut seen).await;
                 sleep_until(earliest_next).await;
                 match ended {
                     // Our version is too old to go on from.
@@ -109,7 +110,7 @@ impl OwnNode {
                 serde_json::from_value(event.document(&self.name, node)).map_err(kube::Error::SerdeError)?;
             self.events.create(&PostParams::default(), &event).await
         };
-        match call("record an Event", CALL_TIMEOUT, create).await {
+        match call("record an Event", EVENT_TIMEOUT, create).await {
             Ok(_) | Err(Error::Refused { code: 409, .. }) => Ok(()),
             Err(error) => Err(error),
         }
@@ -125,23 +126,27 @@ impl OwnNode {
         &self,
         version: &mut String,
         seen: &mut impl FnMut(Option<NodeState>),
-    ) -> kube::Result<()> {
+    ) -> Result<(), Error> {
         let options = WatchParams::default().fields(&self.selector).timeout(WATCH_SECONDS);
-        let mut changes = pin!(self.nodes.watch(&options, version).await?);
-        while let Some(change) = changes.next().await {
-            let (node, exists) = match change? {
-                WatchEvent::Added(node) | WatchEvent::Modified(node) => (node, true),
-                WatchEvent::Deleted(node) => (node, false),
-                WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
-                WatchEvent::Bookmark(bookmark) => {
-                    *version = bookmark.metadata.resource_version;
-                    continue;
-                }
-            };
-            *version = node.metadata.resource_version.clone().unwrap_or_default();
-            seen(exists.then(|| NodeState::of(node)));
-        }
-        Ok(())
+        let action = "watch the Node";
+        let mut changes = pin!(call(action, CALL_TIMEOUT, self.nodes.watch(&options, version)).await?);
+        let follow = async {
+            while let Some(change) = changes.next().await {
+                let (node, exists) = match change? {
+                    WatchEvent::Added(node) | WatchEvent::Modified(node) => (node, true),
+                    WatchEvent::Deleted(node) => (node, false),
+                    WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
+                    WatchEvent::Bookmark(bookmark) => {
+                        *version = bookmark.metadata.resource_version;
+                        continue;
+                    }
+                };
+                *version = node.metadata.resource_version.clone().unwrap_or_default();
+                seen(exists.then(|| NodeState::of(node)));
+            }
+            Ok(())
+        };
+        call(action, CALL_TIMEOUT + Duration::from_secs(WATCH_SECONDS.into()), follow).await
     }
 }
 

@@ -1,6 +1,6 @@
 //! The requests that the runner runs, and how an abort gets through to them.
 
-use proxyshift_handover::{pending, request_abort};
+use proxyshift_handover::{Step, pending, request_abort};
 use proxyshift_model::{Action, Phase, Request, Status, clipped, keys, printable};
 use proxyshift_state::Error;
 use serde_json::json;
@@ -28,6 +28,10 @@ impl Queue<'_> {
         match progress {
             Progress::Began(step, course) => {
                 status.step = step.to_string();
+                // It prepares again after a wait for a slot, whose advice no longer holds.
+                if *step == Step::Prepare {
+                    status.message.clear();
+                }
                 if let (None, Some(course)) = (course_of(&status), course) {
                     status.summary = json!(course);
                 }
