@@ -21,6 +21,9 @@ pub struct Parity {
     pub wrong: usize,
     pub warnings: Vec<String>,
     pub failures: Vec<String>,
+    /// The new route of each wrong frontend.
+    #[serde(skip)]
+    disputed: BTreeMap<Frontend, Option<Route>>,
 }
 
 /// What is compared, and what helps to judge it.
@@ -31,6 +34,9 @@ pub struct Comparison<'a> {
     pub declared: Option<&'a Declared>,
     /// The operator has accepted that the new configuration masquerades differently.
     pub ignore_masquerade: bool,
+    /// The comparison before this one. kube-proxy trails the API, so on a busy cluster some backends are
+    /// always out of date: they are wrong only if they were then too, and have not moved since.
+    pub earlier: Option<&'a Parity>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,12 +60,19 @@ impl Parity {
         let mut doubts = Vec::new();
         for (frontend, change, detail) in self.sift(old, new, how) {
             let after = new.routes.get(frontend);
+            let is_moving = how
+                .earlier
+                .is_some_and(|earlier| earlier.disputed.get(frontend).map(Option::as_ref) != Some(after));
             match (how.declared.map(|declared| declared.disagreement(frontend, after)), change) {
                 (Some(None), Change::Masquerade) | (None, Change::Masquerade | Change::Service) => {
-                    self.fail(frontend, &detail)
+                    self.fail(frontend, after, &detail)
                 }
                 (Some(None), _) => self.changed_meanwhile += 1,
-                (Some(Some(objection)), _) => self.fail(frontend, &format!("{detail}; {objection}")),
+                (Some(Some(objection)), Change::Backends | Change::Added) if is_moving => {
+                    self.changed_meanwhile += 1;
+                    note(&mut self.warnings, frontend, &format!("it is still changing; {objection}"));
+                }
+                (Some(Some(objection)), _) => self.fail(frontend, after, &format!("{detail}; {objection}")),
                 (None, change) => doubts.push((frontend, change, detail)),
             }
         }
@@ -68,7 +81,7 @@ impl Parity {
         let is_mass_change = changed >= 3 && changed * 2 > old.routes.len();
         for (frontend, change, detail) in doubts {
             if is_mass_change && change == Change::Backends {
-                self.fail(frontend, &detail);
+                self.fail(frontend, new.routes.get(frontend), &detail);
             } else {
                 self.unconfirmed += 1;
                 note(&mut self.warnings, frontend, &detail);
@@ -84,10 +97,12 @@ impl Parity {
         (new_mode, new): (Mode, &ServiceMap),
         objections: Option<&BTreeMap<Frontend, String>>,
     ) {
-        let how = Comparison { old_mode, new_mode, declared: None, ignore_masquerade: false };
+        let how = Comparison { old_mode, new_mode, declared: None, ignore_masquerade: false, earlier: None };
         for (frontend, change, detail) in self.sift(old, new, how) {
             match objections.map(|objections| objections.get(frontend)) {
-                Some(Some(objection)) => self.fail(frontend, &format!("{detail}; {objection}")),
+                Some(Some(objection)) => {
+                    self.fail(frontend, new.routes.get(frontend), &format!("{detail}; {objection}"))
+                }
                 Some(None) => self.changed_meanwhile += 1,
                 None => self.unconfirmed += 1,
             }
@@ -124,8 +139,9 @@ impl Parity {
         changes
     }
 
-    fn fail(&mut self, frontend: &Frontend, detail: &str) {
+    fn fail(&mut self, frontend: &Frontend, route: Option<&Route>, detail: &str) {
         self.wrong += 1;
+        self.disputed.insert(*frontend, route.cloned());
         note(&mut self.failures, frontend, detail);
     }
 }
@@ -240,20 +256,49 @@ mod tests {
         }
     }
 
-    fn judged(old_mode: Mode, old: &[&str], new: &[&str]) -> &'static str {
-        let map = |routes: &[&str]| ServiceMap {
+    fn map(routes: &[&str]) -> ServiceMap {
+        ServiceMap {
             routes: routes
                 .iter()
                 .zip(1..)
                 .map(|(text, port)| (Frontend::at(([10, 96, 0, 1], port).into(), Protocol::Tcp), route(text)))
                 .collect(),
             ..ServiceMap::default()
+        }
+    }
+
+    #[test]
+    fn backends_that_the_api_disputes_are_wrong_only_while_they_stand_still() {
+        let (old, no_services) = (map(&["a am am"]), Declared::default());
+        let look = |route: &str, earlier| {
+            let (old_mode, new_mode, declared) = (Mode::Iptables, Mode::Nftables, Some(&no_services));
+            let mut parity = Parity::default();
+            parity.compare(
+                &old,
+                &map(&[route]),
+                Comparison { old_mode, new_mode, declared, ignore_masquerade: false, earlier },
+            );
+            parity
         };
+        let first = look("b bm bm", None);
+        assert!(!first.holds());
+        for (then, holds) in [("b bm bm", false), ("ab abm abm", true), ("am am am", false)] {
+            assert_eq!(look(then, Some(&first)).holds(), holds, "{then}");
+        }
+    }
+
+    fn judged(old_mode: Mode, old: &[&str], new: &[&str]) -> &'static str {
         let mut parity = Parity::default();
         parity.compare(
             &map(old),
             &map(new),
-            Comparison { old_mode, new_mode: Mode::Nftables, declared: None, ignore_masquerade: false },
+            Comparison {
+                old_mode,
+                new_mode: Mode::Nftables,
+                declared: None,
+                ignore_masquerade: false,
+                earlier: None,
+            },
         );
         [(parity.wrong, "wrong"), (parity.unconfirmed, "warning"), (parity.expected, "expected"), (1, "same")]
             .iter()

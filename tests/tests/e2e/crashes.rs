@@ -29,8 +29,8 @@ fn crash_cleanup_and_restore(node: &Host, cleanup: &str, chosen: impl Fn(&str) -
         if command == "restore" {
             node.proxyshift(cleanup).success();
         }
-        for point in points.iter().filter(|point| chosen(point)) {
-            for repeat in [true, false] {
+        for (n, point) in points.iter().filter(|point| chosen(point)).enumerate() {
+            for repeat in [true, false].into_iter().filter(|&repeat| is_long() || repeat == (n % 2 == 0)) {
                 // Whether any conntrack entry has to go differs from run to run.
                 assert!(node.kill_at(point, command) || point.contains("conntrack"));
                 let half = residue();
@@ -57,8 +57,11 @@ fn a_killed_cleanup_or_restore_is_finished_or_undone() {
     lab.load(Capture::IpvsRules);
     lab.sh(NEIGHBOURS);
     let clients = Clients::start(&lab);
-    let is_alike =
-        |point: &str| point.contains("ipset") && !point.contains("CLUSTER-IP") && !point.ends_with("s #2");
+    let is_alike = |point: &str| {
+        let is_later_set =
+            point.contains("ipset") && !point.contains("KUBE-CLUSTER-IP") && !point.ends_with("s #2");
+        is_later_set || point.contains("ip6tables") || point.contains("mangle")
+    };
     crash_cleanup_and_restore(&lab, "cleanup --apply", |point| is_long() || !is_alike(point));
     clients.lost_nothing();
 }

@@ -1,1 +1,152 @@
 //! Changes under neighbours, disks and kube-proxies that misbehave.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
+
+use proxyshift_lab::{Backend, Lab, Pod, Proxy, Service, Signal, Traffic, eventually, seeds, tcp};
+
+use crate::{
+    handover::{Clients, assert_settled, services},
+    handover_faults::{arm, serving_in_iptables_mode, switch},
+};
+
+/// Raises its flag however the scope ends.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn services_and_a_neighbours_rules_change_throughout() {
+    let lab = serving_in_iptables_mode();
+    lab.api.create([Service::new("restless", "10.96.0.50", &[Pod::A])]);
+    let clients = Clients::start(&lab);
+    let exec = format!("--exec '{}'", lab.restart_command(Proxy::mode("iptables")));
+    lab.sh("nft 'add table ip busy; add chain ip busy growing'");
+    let neighbour = lab.spawn(
+        "n=0; while [ ! -e stop ]; do n=$((n + 1)); echo add rule ip busy growing counter; echo $n >sent; sleep 0.015; done | nft -i",
+    );
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = Stop(&stop);
+        scope.spawn(|| {
+            let mut random = fastrand::Rng::with_seed(1);
+            for n in (0_usize..).take_while(|_| !stop.load(Ordering::Relaxed)) {
+                let endpoints: [&[Pod]; 5] =
+                    [&[Pod::A], &[Pod::B], &[Pod::Remote], &[Pod::A, Pod::Remote], &[]];
+                lab.api.set_endpoints("restless", endpoints[random.usize(..endpoints.len())]);
+                lab.api.create([Service::new(
+                    &format!("brief-{n}"),
+                    &format!("10.96.1.{}", 1 + n % 250),
+                    &[Pod::B],
+                )]);
+                n.checked_sub(3).inspect(|old| lab.api.delete_service(&format!("brief-{old}")));
+                thread::sleep(Duration::from_millis(200));
+            }
+        });
+        for _ in seeds(1) {
+            for (command, mode) in [("migrate", "nftables"), ("rollback", "iptables")] {
+                println!("{}", lab.proxyshift(&format!("{command} {exec}")).success().stdout);
+                assert_settled(&lab, mode);
+            }
+        }
+    });
+    lab.write("stop", "");
+    neighbour.wait().success();
+    assert_eq!(lab.sh("nft list table ip busy | grep -c counter"), lab.sh("cat sent"));
+    clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_flushed_ruleset_a_restart_by_someone_else_and_a_held_xtables_lock_break_no_connection() {
+    let lab = Lab::new();
+    lab.api.create(services());
+    let legacy = || Proxy::mode("iptables").backend(Backend::Legacy);
+    lab.start_proxy(legacy());
+    let clients = Clients::start(&lab);
+
+    let migration = arm(&lab, "");
+    lab.start_proxy(legacy());
+    assert!(migration.is_running(), "{}", migration.stdout());
+
+    clients.lost_nothing();
+
+    // Only the standby serves. While it is gone a NodePort refuses, and a handshake with a ClusterIP waits.
+    let open = lab.client.traffic(Traffic {
+        new_per_second: 0,
+        deadline: Duration::from_secs(60),
+        ..Traffic::probe()
+    });
+    lab.stop_proxy();
+    lab.sh("for tool in iptables-legacy ip6tables-legacy; do $tool -t nat -F KUBE-SERVICES; done");
+    thread::scope(|scope| {
+        migration.signal(Signal::SIGSTOP);
+        lab.sh("nft flush ruleset");
+        let early = scope.spawn(|| lab.client.ask(tcp("10.96.0.21:80").timeout(Duration::from_secs(60))));
+        eventually("the untranslated entry", || {
+            lab.sh("conntrack -L -d 10.96.0.21 2>/dev/null").contains("SYN_SENT")
+        });
+        migration.signal(Signal::SIGCONT);
+        assert!(early.join().unwrap().answered());
+    });
+
+    let report = open.stop();
+    assert!(report.established > 0 && report.broken == 0, "{report:#?}");
+
+    let clients = Clients::start(&lab);
+    let holder = lab.spawn("exec 9>$XTABLES_LOCKFILE; flock 9; echo held; exec sleep 600");
+    eventually("the lock is held", || holder.stdout().contains("held"));
+    lab.spawn_proxy(Proxy::mode("nftables"));
+    eventually("the removal waits for the lock", || {
+        lab.try_sh("grep -qsa 'legacy-restore.--noflush' /proc/[0-9]*/cmdline --exclude=/proc/$$/cmdline")
+            .code
+            == 0
+    });
+    holder.kill();
+    migration.wait().success();
+    assert_settled(&lab, "nftables");
+    clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_crash_loop_a_full_disk_and_a_torn_journal_each_end_in_one_mode() {
+    let lab = serving_in_iptables_mode();
+    lab.sh("mkdir state; mount -t tmpfs -o mode=700,size=4m none state");
+    let clients = Clients::start(&lab);
+    let fails = |forth: &str, cause: &str| {
+        lab.proxyshift(&format!("migrate {}", switch(&lab, forth))).exits(1).says(cause);
+        assert_settled(&lab, "iptables");
+    };
+    let crashing = lab.restart_command(Proxy::mode("nftables").breaking("nft"));
+    fails(&format!("for n in 1 2 3 4 5; do {crashing}; sleep 0.3; done"), "in iptables mode as before");
+
+    // First in the middle, and then from the start.
+    let fill = "cat /dev/zero >state/ballast 2>/dev/null";
+    fails(&format!("{fill}; {}", lab.restart_command(Proxy::mode("nftables"))), "No space left");
+    let pid = lab.proxy_pid();
+    lab.try_sh(&fill.replace('>', ">>"));
+    fails("true", "No space left");
+    assert_eq!(lab.proxy_pid(), pid);
+    lab.sh("rm state/ballast");
+
+    // The standby is all that serves, and nothing says any more what it is for.
+    arm(&lab, "").kill();
+    lab.stop_proxy();
+    lab.sh("kube-proxy --cleanup; truncate -s 60 state/handover.journal; echo torn >state/cleanup.journal");
+    lab.proxyshift("inspect").says("damaged");
+    lab.proxyshift("abort").exits(3).says("goes on serving");
+    lab.start_proxy(Proxy::mode("nftables"));
+    lab.proxyshift("abort").success().says("Removing the standby");
+    lab.proxyshift("cleanup --apply").success();
+    assert_settled(&lab, "nftables");
+    clients.lost_nothing();
+}

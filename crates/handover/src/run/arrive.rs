@@ -1,10 +1,14 @@
 //! The steps from the new kube-proxy's first sync to the standby's end.
 
-use std::{thread, time::Duration};
+use std::{
+    collections::BTreeSet,
+    thread,
+    time::{Duration, Instant},
+};
 
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
-use proxyshift_model::{Declared, Family, Mode, Observation, ServiceMap, counted};
+use proxyshift_model::{Declared, Family, Mode, Observation, ServiceMap, SyncState, counted};
 
 use super::{Run, probes::tallied};
 use crate::{
@@ -15,25 +19,34 @@ use crate::{
 
 /// A difference may be kube-proxy trailing the API by a sync, so it must last to count.
 const COMPARISONS: usize = 4;
+/// While kube-proxy has changes waiting, it must also last so many of its syncs, which can be slow.
+const SYNCS: usize = 6;
 const BETWEEN_COMPARISONS: Duration = Duration::from_secs(1);
+
 impl Run<'_, '_> {
     pub(super) fn compare(&mut self, goal: Mode) -> Result<String, Error> {
         let going_back = self.journal.failure.is_some();
-        let mut attempt = 1;
+        let (mut attempt, mut syncs, mut earlier) = (1, BTreeSet::new(), None);
         let (assessment, decoded, parity) = loop {
-            let mut assessment = self.assess(&(self.node.observe)());
+            let observation = (self.node.observe)();
+            let sync = observation.proxy().map(|proxy| proxy.sync.clone());
+            syncs.insert(sync.as_ref().and_then(SyncState::latest));
+            let mut assessment = self.assess(&observation);
             let decoded = decode_live(&mut assessment)?;
-            let mut parity = self.parity(goal, &decoded, None);
+            let mut parity = self.parity(goal, &decoded, None, None);
             if parity.wrong + parity.unconfirmed > 0
                 && let Ok(declared) = (self.node.declared)()
             {
-                parity = self.parity(goal, &decoded, Some(&declared));
+                parity = self.parity(goal, &decoded, Some(&declared), earlier.as_ref());
             }
-            if (parity.holds() && not_understood(&decoded).is_none()) || going_back || attempt == COMPARISONS
-            {
+            let may_catch_up = || {
+                attempt < COMPARISONS
+                    || (syncs.len() <= SYNCS && sync.is_some_and(|sync| self.is_catching_up(&sync)))
+            };
+            if (parity.holds() && not_understood(&decoded).is_none()) || going_back || !may_catch_up() {
                 break (assessment, decoded, parity);
             }
-            attempt += 1;
+            (attempt, earlier) = (attempt + 1, Some(parity));
             // Whatever flushed the new rules has flushed the standby too.
             self.follow(&Observation::Absent)?;
             thread::sleep(BETWEEN_COMPARISONS);
@@ -63,11 +76,27 @@ impl Run<'_, '_> {
         Ok(summary)
     }
 
-    fn parity(&self, goal: Mode, decoded: &[(Plane, Decoded)], declared: Option<&Declared>) -> Parity {
+    /// Whether kube-proxy has asked itself for a sync since `sync`, and there is time to wait for it.
+    fn is_catching_up(&self, sync: &SyncState) -> bool {
+        let queued = (self.node.latency)().map(|latency| latency.last_queued).unwrap_or_default();
+        let is_waiting = |(family, time): (Option<Family>, _)| {
+            family.map_or(sync.latest(), |family| sync.last(family)).is_some_and(|last| time > last)
+        };
+        Instant::now() < self.deadline && queued.into_iter().any(is_waiting)
+    }
+
+    fn parity(
+        &self,
+        goal: Mode,
+        decoded: &[(Plane, Decoded)],
+        declared: Option<&Declared>,
+        earlier: Option<&Parity>,
+    ) -> Parity {
         let how = Comparison {
             old_mode: self.journal.from,
             new_mode: goal,
             declared,
+            earlier,
             ignore_masquerade: self.journal.ignore_masquerade,
         };
         let (mut parity, none) = (Parity::default(), ServiceMap::default());
