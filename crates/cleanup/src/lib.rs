@@ -8,6 +8,8 @@ mod cautions;
 mod cleaner;
 mod error;
 mod flows;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod holders;
 mod journal;
 mod placement;
