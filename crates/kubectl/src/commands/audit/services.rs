@@ -34,7 +34,19 @@ struct Spec {
     internal_traffic_policy: String,
     health_check_node_port: u16,
     session_affinity: String,
+    ports: Vec<Port>,
+    /// One of its ports is too long, as `namespace/name:port`, for an nftables comment.
+    #[serde(skip)]
+    has_long_name: bool,
 }
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Port {
+    name: String,
+}
+
+const LONGEST_COMMENT: usize = 128;
 
 #[derive(Default)]
 pub struct Services {
@@ -58,7 +70,12 @@ struct Change {
     applies: fn(Mode, &ProxyConfig, &Spec, bool) -> bool,
 }
 
-const CHANGES: [Change; 7] = [
+const CHANGES: [Change; 8] = [
+    Change {
+        id: "long-name",
+        what: "Before 1.37, every sync fails while a port named in over 128 characters has no endpoint to use",
+        applies: |_, _, spec, _| spec.has_long_name,
+    },
     Change {
         id: "source-hashing",
         what: "Clients lose the backend that the IPVS scheduler's hash kept for them; set sessionAffinity",
@@ -148,7 +165,9 @@ impl Services {
         Ok(services)
     }
 
-    fn take(&mut self, Object { metadata, spec }: Object) {
+    fn take(&mut self, Object { metadata, mut spec }: Object) {
+        let longest_port = std::mem::take(&mut spec.ports).iter().map(|port| port.name.len()).max();
+        spec.has_long_name = metadata.path().len() + 1 + longest_port.unwrap_or(0) > LONGEST_COMMENT;
         self.with_external_ips.extend((!spec.external_ips.is_empty()).then(|| metadata.path()));
         let is_anothers = metadata.labels.contains_key("service.kubernetes.io/service-proxy-name");
         if !is_anothers && spec.cluster_ip != "None" && spec.r#type != "ExternalName" {
@@ -220,7 +239,16 @@ mod tests {
         const LOCAL: &str =
             "spec: {type: LoadBalancer, externalTrafficPolicy: Local, healthCheckNodePort: 30001}";
         const NODE_PORT: &str = "spec: {type: NodePort}";
+        let named = |port: usize| {
+            let (name, port) = ("n".repeat(60), "p".repeat(port));
+            format!(
+                "{{metadata: {{namespace: {name}, name: {name}}}, spec: {{ports: [{{}}, {{name: {port}}}]}}}}"
+            )
+        };
+        let (fits, too_long) = (named(6), named(7));
         for (config, service, everywhere, expected) in [
+            ("mode: ipvs", &*fits, false, ""),
+            ("mode: ipvs", &*too_long, false, "long-name"),
             ("mode: iptables", "spec: {}", false, ""),
             ("mode: ipvs", "spec: {type: LoadBalancer}", false, ""),
             ("mode: iptables", NODE_PORT, false, "node-port-addresses localhost-node-ports"),

@@ -13,17 +13,18 @@ const FLANNELS_BIT: u8 = 14;
 pub(super) fn check(facts: &Facts) -> Finding {
     let present = facts.assessment.neighbours();
     let mut parts = vec![boot::flush_ruleset(facts), boot::forwarding(facts), service_routes(facts)];
-    if facts.is_move() {
-        parts.push(metallb(facts));
-        parts.extend(present.iter().map(|&neighbour| match neighbour {
-            Neighbour::CALICO => calico(facts),
-            Neighbour::AWS_VPC_CNI => aws(facts),
-            Neighbour::NODE_LOCAL_DNS => node_local_dns(facts),
-            Neighbour::FIREWALLD => firewalld(facts),
-            Neighbour::FLANNEL => flannel(facts),
-            _ => None,
-        }));
-    }
+    let is_move = facts.is_move();
+    parts.push(metallb(facts).filter(|_| is_move));
+    parts.extend(present.iter().map(|&neighbour| match neighbour {
+        // These two are as wrong on a node that was switched by other means.
+        Neighbour::CALICO => calico(facts),
+        Neighbour::AWS_VPC_CNI => aws(facts),
+        _ if !is_move => None,
+        Neighbour::NODE_LOCAL_DNS => node_local_dns(facts),
+        Neighbour::FIREWALLD => firewalld(facts),
+        Neighbour::FLANNEL => flannel(facts),
+        _ => None,
+    }));
     let snapshot = &facts.assessment.snapshot;
     let unread = [snapshot.nftables.problem(), snapshot.legacy.problem(), snapshot.links.problem()];
     parts.extend(unread.map(|problem| problem.map(Finding::unknown)));
@@ -46,7 +47,7 @@ fn next_config(facts: &Facts) -> Option<&ProxyConfig> {
 fn calico(facts: &Facts) -> Option<Finding> {
     let (on_nftables, to_nftables) = (has_table(facts, Neighbour::CALICO), facts.target == Mode::Nftables);
     if on_nftables == to_nftables {
-        let restarts = facts.target == Mode::Ipvs || leaves(facts, Mode::Ipvs);
+        let restarts = facts.is_move() && (facts.target == Mode::Ipvs || leaves(facts, Mode::Ipvs));
         return restarts.then(|| Finding::warn("Calico's Felix restarts when kube-ipvs0 comes or goes"));
     }
     let (now, dataplane) = if to_nftables { ("iptables", "Nftables") } else { ("nftables", "Iptables") };
@@ -68,8 +69,16 @@ fn aws(facts: &Facts) -> Option<Finding> {
     }
     let marks = |table: &&Table| table.chains.contains_key(CHAIN);
     let table = facts.assessment.snapshot.tables().find(marks)?;
+    let finding = match facts.is_move() {
+        true => Finding::block(
+            "the AWS VPC CNI would mark connections before they are translated, so pods on secondary ENIs lose Services",
+        ),
+        false => Finding::warn(
+            "the AWS VPC CNI may mark connections before they are translated, so pods on secondary ENIs lose Services",
+        ),
+    };
     Some(
-        Finding::block("the AWS VPC CNI would mark connections before they are translated, so pods on secondary ENIs lose Services")
+        finding
             .evidence([format!("{} has {CHAIN}, and there is no table ip aws-cni", table.id)])
             .fix("# Upgrade the VPC CNI to 1.23.0 or later, on a host that uses iptables-nft. To list the versions:\n\
                   aws eks describe-addon-versions --addon-name vpc-cni --query 'addons[].addonVersions[].addonVersion'"),
@@ -190,6 +199,8 @@ mod tests {
             (Iptables, Nftables, "calico/c", "", Pass),
             (Ipvs, Nftables, "calico/c", "", Warn),
             (Nftables, Iptables, "calico/c", "", Warn),
+            (Nftables, Nftables, "calico/c", "", Pass),
+            (Ipvs, Ipvs, "nat/cali-PREROUTING", "", Pass),
             (Iptables, Nftables, "nat/AWS-CONNMARK-CHAIN-0", "", Block),
             (Iptables, Nftables, "nat/AWS-CONNMARK-CHAIN-0 aws-cni/c", "", Pass),
             (Ipvs, Iptables, "nat/AWS-CONNMARK-CHAIN-0", "", Pass),

@@ -1,7 +1,7 @@
 //! The programs that kube-proxy writes its rules with, and versions of `nft` that crash each other.
 
 use proxyshift_dataplane::catalogue;
-use proxyshift_model::{Finding, Mode, Release, printable};
+use proxyshift_model::{Finding, Mode, printable};
 
 use super::{leaves, runs_in_a_pod, shown};
 use crate::{
@@ -139,6 +139,11 @@ fn crashes_on_typed_keys(version: Version) -> bool {
     !writes_typed_keys(version)
 }
 
+/// Whether kube-proxy's own nft is known to read what the newest ones write.
+pub(in crate::checks) fn reads_newer_sets(facts: &Facts) -> bool {
+    matches!(&facts.host.surroundings, Some(Ok(Surroundings { nft: Nft::Works(_, own), .. })) if !crashes_on_typed_keys(*own))
+}
+
 fn newer_sets(facts: &Facts, own: Version) -> Option<Finding> {
     let tables = facts.assessment.snapshot.tables().filter(|table| !catalogue::is_nftables_table(&table.id));
     let sets = tables.flat_map(|table| {
@@ -146,17 +151,9 @@ fn newer_sets(facts: &Facts, own: Version) -> Option<Finding> {
         newer.map(|(name, _)| format!("{}: set {}", table.id, printable(name)))
     });
     let sets: Vec<_> = sets.collect();
-    // Later releases list only their own table.
-    let lists_every_set =
-        facts.proxy().and_then(|proxy| proxy.release).is_some_and(|release| match release.minor {
-            33 => release.patch < 11,
-            34 => release.patch < 7,
-            _ => release < Release::new(1, 35, 4),
-        });
-    let finding = match lists_every_set {
-        true => Finding::block(format!("a newer nft made sets that crash kube-proxy's {own} at every sync")),
-        false => Finding::warn(format!("a newer nft made sets that may crash kube-proxy's {own}")),
-    };
+    // nft reads every table's sets before it writes a rule, so kube-proxy's release does not matter.
+    let finding =
+        Finding::block(format!("a newer nft made sets that crash kube-proxy's {own} at every sync"));
     (!sets.is_empty()).then(|| finding.evidence(sets).fix(NEWER_IMAGE))
 }
 
@@ -253,7 +250,9 @@ mod tests {
             let mut table = Table::new(TableId::new(Backend::Nft, TableFamily::Inet, "other"));
             table.sets.insert("s".into(), Set { userdata: record(3, &key), ..Set::default() });
             let mut facts = node(Mode::Iptables, Mode::Nftables, own, &[]);
+            facts.observation = running(Mode::Iptables, "1.36.0");
             facts.assessment.snapshot.nftables = Source::Present(vec![table]);
+            assert_eq!(reads_newer_sets(&facts), own == "1.1.3");
             assert_eq!(check(&facts).status, expected, "{key:?}");
         }
     }

@@ -1,7 +1,14 @@
-use proxyshift_model::{DetectLocal, Finding, KubeProxy, Mode, Protocol, ProxyConfig, Release, Severity};
+use std::collections::BTreeSet;
+
+use proxyshift_model::{
+    DetectLocal, Finding, KubeProxy, Mode, Protocol, ProxyConfig, Release, Severity, printable,
+};
 
 use super::next_config;
-use crate::{Facts, facts::traffic::localhost_proxy_is_on};
+use crate::{Facts, checks::host::reads_newer_sets, facts::traffic::localhost_proxy_is_on};
+
+/// nft refuses a longer one.
+const LONGEST_COMMENT: usize = 128;
 
 struct Bug {
     /// `None` for every mode.
@@ -33,10 +40,11 @@ const BUGS: &[Bug] = &[
     Bug {
         mode: Some(Mode::Nftables),
         since: 29,
-        fixed: &[(33, 11), (34, 7), (35, 4)],
-        bites: |facts, _| has_foreign_sets(facts),
+        // Only the image's newer nft cures it. The earlier patches changed just how sets are listed.
+        fixed: &[(37, 0)],
+        bites: |facts, _| has_foreign_sets(facts) && !reads_newer_sets(facts),
         status: Severity::Warn,
-        effect: "lists other programs' nftables sets, and its nft crashes on one written by nft 1.1.3 or later",
+        effect: "has an nft that reads other programs' sets, and crashes on one written by nft 1.1.2 or later",
         otherwise: None,
         source: 136786,
     },
@@ -46,13 +54,13 @@ const BUGS: &[Bug] = &[
         fixed: &[(33, 6), (34, 0)],
         bites: |facts, _| !facts.traffic.node_ports.health_checks.is_empty(),
         status: Severity::Warn,
-        effect: "drops pods' traffic to a load balancer with externalTrafficPolicy: Local and no endpoint on the node",
+        effect: "drops the host's and hostNetwork pods' traffic to a load balancer with externalTrafficPolicy: Local and no endpoint on the node",
         otherwise: None,
         source: 131765,
     },
     Bug {
         mode: Some(Mode::Nftables),
-        since: 29,
+        since: 31,
         fixed: &[(33, 0)],
         bites: |facts, _| facts.traffic.kernel.is_some_and(|kernel| kernel < Release::new(5, 13, 0)),
         status: Severity::Warn,
@@ -104,7 +112,25 @@ const BUGS: &[Bug] = &[
     },
 ];
 
+/// Stands apart, since its status and evidence depend on the Services.
+const LONG_NAMES: Bug = Bug {
+    mode: Some(Mode::Nftables),
+    since: 29,
+    fixed: &[(37, 0)],
+    bites: |_, _| true,
+    status: Severity::Warn,
+    effect: "fails every sync while a Service port with a name over 128 characters has no endpoint to use",
+    otherwise: Some("Or shorten these Services or their ports' names."),
+    source: 139515,
+};
+
 impl Bug {
+    fn applies(&self, facts: &Facts, release: Release, config: &ProxyConfig) -> bool {
+        self.mode.is_none_or(|mode| mode == facts.target)
+            && self.is_in(release)
+            && (self.bites)(facts, config)
+    }
+
     fn is_in(&self, release: Release) -> bool {
         let on_branch = |&(minor, patch): &(u32, u32)| release.minor == minor && release.patch >= patch;
         let past_all = self.fixed.last().is_some_and(|&(minor, _)| release.minor > minor);
@@ -127,11 +153,27 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
             .evidence(&proxy.problems);
     };
     let present =
-        BUGS.iter().filter(|bug| bug.mode.is_none_or(|mode| mode == facts.target) && bug.is_in(release));
+        BUGS.iter().filter(|bug| bug.applies(facts, release, config)).map(|bug| bug.finding(release));
+    let long_names = LONG_NAMES.applies(facts, release, config).then(|| long_names(facts, release));
     Finding::combine(
-        present.filter(|bug| (bug.bites)(facts, config)).map(|bug| bug.finding(release)),
+        present.chain(long_names.flatten()),
         &format!("no known bug of {release} in {} mode touches this node", facts.target),
     )
+}
+
+/// iptables mode begins its comments with `namespace/name:port`. ipvs mode writes no names.
+fn long_names(facts: &Facts, release: Release) -> Option<Finding> {
+    let tables = facts.serving().into_iter().flat_map(|plane| [plane.nat_table(), plane.filter_table()]);
+    let long: Vec<(&str, &str)> = (tables.filter_map(|id| facts.assessment.snapshot.table(&id)))
+        .flat_map(|table| ["KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES"].map(|chain| table.rules(chain)))
+        .flatten()
+        .filter_map(|rule| rule.comment.as_deref()?.split_once(' '))
+        .filter(|(name, _)| name.len() > LONGEST_COMMENT)
+        .collect();
+    let fails_now = long.iter().any(|(_, remark)| remark.starts_with("has no "));
+    let status = if fails_now { Severity::Block } else { LONG_NAMES.status };
+    let names = BTreeSet::from_iter(long.iter().map(|(name, _)| printable(name)));
+    (!names.is_empty()).then(|| Bug { status, ..LONG_NAMES }.finding(release).evidence(names))
 }
 
 fn has_foreign_sets(facts: &Facts) -> bool {

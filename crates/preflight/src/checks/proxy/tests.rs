@@ -162,11 +162,14 @@ fn each_other_bug_has_a_near_miss_in_release_and_in_circumstance() {
     }
     type Circumstance = fn(&mut Facts, bool);
     let relay = "featureGates: {KubeProxyNFTablesLocalhostNodePorts: true}\nnodePortAddresses: [localhost]";
-    let rows: [(&str, &str, &str, Circumstance); 6] = [
-        ("136786", "1.34.6", "1.34.7", |facts, on| {
+    let rows: [(&str, &str, &str, Circumstance); 7] = [
+        ("136786", "1.36.0", "1.37.0", |facts, on| {
             foreign_set(facts, if on { "site" } else { "kube-proxy" })
         }),
         ("130401", "1.32.9", "1.33.0", |facts, on| {
+            facts.traffic.kernel = Release::parse(if on { "5.12" } else { "5.13" })
+        }),
+        ("130401", "1.31.0", "1.30.9", |facts, on| {
             facts.traffic.kernel = Release::parse(if on { "5.12" } else { "5.13" })
         }),
         ("135639", "1.36.1", "1.28.0", |facts, on| facts.traffic.services = 4999 + usize::from(on)),
@@ -229,6 +232,10 @@ fn loopback_blocks_on_each_sign_of_use_unless_it_is_relayed() {
             ("1.34.3", "", 5000, Pass),
             ("1.37.0", relay, 31999, Pass),
             ("1.36.0", relay, 31999, Block),
+            ("1.37.0", "nodePortAddresses: [primary, localhost]", 31999, Block),
+            ("1.38.0", "nodePortAddresses: [primary, localhost]", 31999, Pass),
+            ("1.38.0", "nodePortAddresses: [0.0.0.0/0, 127.0.0.1/32]", 31999, Pass),
+            ("1.38.0", "nodePortAddresses: [0.0.0.0/0, '::1/128']", 31999, Block),
         ] {
             let mut facts = with_node_port(proxy(Iptables, release, yaml));
             sign(&mut facts, port);

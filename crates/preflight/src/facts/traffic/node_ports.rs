@@ -103,10 +103,17 @@ impl NodePorts {
 
 /// Whether nftables mode would relay TCP from loopback in user space.
 pub(crate) fn localhost_proxy_is_on(next: &ProxyConfig, release: Option<Release>) -> bool {
-    let by_default = release >= Some(Release::new(1, 40, 0));
+    let by_default = release >= Some(Release::new(1, 38, 0));
+    // A range that merely covers loopback, such as 0.0.0.0/0, does not count.
+    let is_loopback = |entry: &String| {
+        entry == "localhost"
+            || entry
+                .parse::<IpNet>()
+                .is_ok_and(|range| range.network().is_loopback() && range.addr().is_ipv4())
+    };
     release >= Some(Release::new(1, 37, 0))
         && next.feature_gates.get("KubeProxyNFTablesLocalhostNodePorts").copied().unwrap_or(by_default)
-        && next.node_port_addresses.iter().any(|entry| entry == "localhost")
+        && next.node_port_addresses.iter().any(is_loopback)
 }
 
 /// nftables mode has no rule for them.
