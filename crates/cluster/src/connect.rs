@@ -3,7 +3,7 @@ use std::{str::FromStr, time::Duration};
 use kube::{Client, Config, config::KubeConfigOptions};
 use proxyshift_model::{Declared, printable};
 
-use crate::{Error, FixtureSet, OwnNode, Rest, throttle};
+use crate::{Error, FixtureSet, OwnNode, Rest, read_kubeconfig, throttle};
 
 /// An API server's own address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,7 +47,8 @@ impl Credentials {
         let config = if in_cluster {
             Config::incluster().map_err(|error| Error::NoCredentials(error.to_string()))?
         } else {
-            let loaded = Config::from_kubeconfig(&KubeConfigOptions::default()).await;
+            let loaded =
+                Config::from_custom_kubeconfig(read_kubeconfig(None)?, &KubeConfigOptions::default()).await;
             loaded.map_err(|error| Error::Kubeconfig(error.to_string()))?
         };
         Ok(Credentials { config, in_cluster })

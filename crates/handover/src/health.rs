@@ -4,14 +4,14 @@
 
 use std::{
     collections::HashSet,
-    io::{self, Read, Write},
+    io::{self, BufReader, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
     sync::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
@@ -87,8 +87,15 @@ fn ask(listener: SocketAddr, livez: bool) -> io::Result<Answer> {
     stream.set_read_timeout(Some(PATIENCE))?;
     stream
         .write_all(format!("GET /{} HTTP/1.0\r\n\r\n", if livez { "livez" } else { "healthz" }).as_bytes())?;
-    let mut reply = String::new();
-    stream.take(LARGEST_MESSAGE).read_to_string(&mut reply)?;
+    // The timeout is for each read, which a dripping reply would never reach.
+    let (start, mut bytes) = (Instant::now(), Vec::new());
+    for byte in BufReader::new(stream.take(LARGEST_MESSAGE)).bytes() {
+        if start.elapsed() > 2 * PATIENCE {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        bytes.push(byte?);
+    }
+    let reply = io::read_to_string(&bytes[..])?;
     if reply.starts_with("HTTP/") {
         Ok(Answer { listener, livez, reply })
     } else {

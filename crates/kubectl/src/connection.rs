@@ -61,7 +61,7 @@ impl Connection {
     }
 
     pub fn read(&self) -> Result<Kubeconfig, Error> {
-        crate::kubeconfig::read(self.kubeconfig.as_deref()).map_err(|error| unusable(format!("{error:#}")))
+        proxyshift_cluster::read_kubeconfig(self.kubeconfig.as_deref())
     }
 
     /// `kubectl`, for the same cluster.

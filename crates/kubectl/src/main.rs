@@ -6,7 +6,6 @@ mod configuration;
 mod connection;
 mod exit;
 mod fleet;
-mod kubeconfig;
 mod moving;
 mod objects;
 mod output;
