@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use proxyshift_handover::Soak;
-use proxyshift_model::Criteria;
-
-const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
+use proxyshift_model::{Criteria, period};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Soaking {
@@ -65,31 +63,9 @@ impl Soaking {
     }
 }
 
-pub fn period(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text.trim_start_matches('\u{feff}').trim()) {
-        Ok(period) if period > LONGEST => Err("it must be at most 7 days".to_owned()),
-        parsed => parsed.map_err(|error| error.to_string()),
-    }
-}
-
 fn at_least<const LEAST: u8>(text: &str) -> Result<f64, String> {
     let number = text.trim().parse::<f64>().ok();
     number
         .filter(|number| number.is_finite() && *number >= LEAST.into())
         .ok_or(format!("it must be a number, {LEAST} or more"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn periods_parse_as_people_type_them() {
-        for text in ["90m", "1h30m", "1.5h", "90 minutes", "\u{feff} 1h 30m\r\n"] {
-            assert_eq!(period(text), Ok(Duration::from_secs(5400)), "{text}");
-        }
-        for (text, cause) in [("90", "unit needed"), ("90M", "at most 7 days"), ("90 Min", "\"Min\"")] {
-            assert!(period(text).is_err_and(|error| error.contains(cause)), "{text}: {:?}", period(text));
-        }
-    }
 }

@@ -14,9 +14,6 @@ use crate::{
     probing::{Probes, Targets},
 };
 
-/// Longer would overflow a deadline, and no restart is worth waiting a year for.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
-
 #[derive(clap::Args, Clone, Debug)]
 pub struct Switching {
     /// Run by `sh -c` to restart kube-proxy in $PROXYSHIFT_MODE, on the way back too [default: wait for someone else to]
@@ -84,10 +81,8 @@ fn command(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text.trim()) {
-        Ok(timeout) if timeout.is_zero() || timeout > LONGEST_TIMEOUT => {
-            Err("it must be more than zero, and at most 7 days".to_owned())
-        }
-        parsed => parsed.map_err(|error| error.to_string()),
+    match proxyshift_model::period(text)? {
+        Duration::ZERO => Err("it must be more than zero".to_owned()),
+        timeout => Ok(timeout),
     }
 }

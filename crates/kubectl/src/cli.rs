@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
 use proxyshift_terminal::Page;
 
@@ -107,13 +105,4 @@ pub fn run() -> Exit {
         format.error(&error);
         Exit::of_error(&error)
     })
-}
-
-pub fn duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text.trim()) {
-        Ok(period) if period > Duration::from_secs(7 * 24 * 3600) => {
-            Err("it must be at most 7 days".to_owned())
-        }
-        parsed => parsed.map_err(|error| error.to_string()),
-    }
 }

@@ -36,7 +36,7 @@ pub struct Connection {
     pub namespace: Option<String>,
 
     /// How long to wait for each answer of the API server
-    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = crate::cli::duration)]
+    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = proxyshift_model::period)]
     request_timeout: Duration,
 }
 

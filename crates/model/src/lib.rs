@@ -8,6 +8,7 @@ mod fixtures;
 pub mod fuzzing;
 mod mode;
 mod net;
+mod period;
 mod probe;
 mod proxy;
 mod record;
@@ -31,6 +32,7 @@ pub use fixtures::{
 };
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
+pub use period::period;
 pub use probe::{ProbeResult, ProbeStatus};
 pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, StoredConfig, SyncState};
 pub use record::{ComparedSignal, Ended, Move, NodeRecord, Raised, Verification};

@@ -13,7 +13,6 @@ use crate::{
         Attempt, Outcome, ended,
         handover::{self, Course, Task},
     },
-    soaking,
 };
 
 const LONGEST_NOTICES: usize = 2000;
@@ -92,7 +91,7 @@ impl Queue<'_> {
         if gives_way && course.is_none() {
             return Some(Attempt::Done(withdrawn()));
         }
-        let soak = match status.soak.as_deref().map(soaking::period).transpose() {
+        let soak = match status.soak.as_deref().map(proxyshift_model::period).transpose() {
             Err(problem) if request.action == Action::Migrate && course.is_none() => {
                 let message = format!("{} is no duration such as 10m: {problem}", keys::SOAK_ANNOTATION);
                 return Some(Attempt::Done(ended(Phase::Rejected, message)));

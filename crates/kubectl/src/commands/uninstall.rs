@@ -42,7 +42,7 @@ const PREFIX: &str = "proxyshift.dev/";
 #[derive(clap::Args, Debug)]
 pub struct Args {
     /// How long the agents may take to stop
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = crate::cli::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = proxyshift_model::period)]
     timeout: Duration,
 
     #[command(flatten)]

@@ -18,7 +18,7 @@ pub struct Drain {
     pub drain: bool,
 
     /// How long a drain may take
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = crate::cli::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = proxyshift_model::period)]
     drain_timeout: Duration,
 
     /// Let a drain evict pods that have an emptyDir, whose data is lost

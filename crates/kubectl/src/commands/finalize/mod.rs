@@ -26,7 +26,7 @@ pub struct Args {
     parallel: u16,
 
     /// How long each may take to start and sync
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = crate::cli::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = proxyshift_model::period)]
     timeout: Duration,
 
     #[command(flatten)]

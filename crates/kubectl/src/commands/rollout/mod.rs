@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 
 use self::batches::{Batch, Candidate, Sizes};
 use crate::{
-    cli::duration,
     connection::Connection,
     exit::Exit,
     fleet::{Asking, Fleet, Node, Selection, some_of},
@@ -35,11 +34,11 @@ pub struct Args {
     canary: usize,
 
     /// How long the canary's signals are watched. Its agent goes back on a breach
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = proxyshift_model::period)]
     soak: Duration,
 
     /// The same for later batches [default: the agents' own --soak]
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", value_parser = proxyshift_model::period)]
     batch_soak: Option<Duration>,
 
     /// The largest batch. The chart's slots say how many of its nodes move at once

@@ -6,7 +6,7 @@ use proxyshift_kernel::ruleset::Table;
 use proxyshift_model::{Finding, Mode, ProxyConfig};
 
 use super::{boot, leaves};
-use crate::Facts;
+use crate::{Facts, checks::proxy};
 
 const FLANNELS_BIT: u8 = 14;
 
@@ -40,8 +40,7 @@ fn has_table(facts: &Facts, neighbour: Neighbour) -> bool {
 
 /// What the next kube-proxy will read.
 fn next_config(facts: &Facts) -> Option<&ProxyConfig> {
-    let proxy = facts.proxy()?;
-    proxy.stored.as_ref().map(|stored| &stored.config).or(proxy.config.as_ref())
+    proxy::next_config(facts.proxy()?)
 }
 
 fn calico(facts: &Facts) -> Option<Finding> {

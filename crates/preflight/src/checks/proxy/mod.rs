@@ -46,7 +46,7 @@ fn on_a_move(facts: &Facts, check: fn(&Facts, &KubeProxy) -> Finding) -> Finding
 }
 
 /// What kube-proxy would start with; failing that, what it runs with.
-fn next_config(proxy: &KubeProxy) -> Option<&ProxyConfig> {
+pub(super) fn next_config(proxy: &KubeProxy) -> Option<&ProxyConfig> {
     proxy.stored.as_ref().map(|stored| &stored.config).or(proxy.config.as_ref())
 }
 

@@ -1,0 +1,27 @@
+use std::time::Duration;
+
+/// Much longer would overflow a deadline, and nothing here is worth waiting a year for.
+const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// A duration as people type it, in a flag or an annotation.
+pub fn period(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text.trim_start_matches('\u{feff}').trim()) {
+        Ok(period) if period > LONGEST => Err("it must be at most 7 days".to_owned()),
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn periods_parse_as_people_type_them() {
+        for text in ["90m", "1h30m", "1.5h", "90 minutes", "\u{feff} 1h 30m\r\n"] {
+            assert_eq!(period(text), Ok(Duration::from_secs(5400)), "{text}");
+        }
+        for (text, cause) in [("90", "unit needed"), ("90M", "at most 7 days"), ("90 Min", "\"Min\"")] {
+            assert!(period(text).is_err_and(|error| error.contains(cause)), "{text}: {:?}", period(text));
+        }
+    }
+}
