@@ -114,12 +114,13 @@ impl Lab {
         format!("PATH={own}:{path} proxyshift-lab restart-proxy {dir} {own}/kube-proxy {config}")
     }
 
-    /// Waits until kube-proxy has synced both IP families. Panics at once if it has ended.
+    /// Waits until kube-proxy has synced each IP family that it runs. Panics at once if it has ended.
     #[track_caller]
     pub fn wait_for_proxy(&self) {
         eventually_within(Duration::from_secs(600), "kube-proxy has synced", || {
             assert!(self.proxy_pid().is_some(), "kube-proxy is not running");
-            self.proxy_metrics().is_some_and(|metrics| has_synced(&metrics))
+            let families = || if self.proxy_log().contains("in single-stack mode") { 1 } else { 2 };
+            self.proxy_metrics().is_some_and(|metrics| has_synced(&metrics, families()))
         });
     }
 
@@ -144,15 +145,15 @@ impl Lab {
     }
 }
 
-fn has_synced(metrics: &str) -> bool {
+fn has_synced(metrics: &str, families: u8) -> bool {
     let value = |series: &str| {
         let values = metrics.lines().filter_map(|line| line.strip_prefix("kubeproxy_sync_proxy_rules_"));
         values.filter_map(|line| line.strip_prefix(series)?.trim().parse().ok()).next().unwrap_or(0.0)
     };
     let family = |name| value(&format!("last_timestamp_seconds{{ip_family=\"{name}\"}}")) > 0.0;
     // Older releases have one series for both families.
-    family("IPv4") && family("IPv6")
-        || value("last_timestamp_seconds") > 0.0 && value("duration_seconds_count") >= 2.0
+    u8::from(family("IPv4")) + u8::from(family("IPv6")) >= families
+        || value("last_timestamp_seconds") > 0.0 && value("duration_seconds_count") >= families.into()
 }
 
 fn read_pid(dir: &Path) -> Option<i32> {

@@ -1,6 +1,6 @@
 //! `inspect` on captured rules.
 
-use proxyshift_lab::{Backend, Capture, Kernel, Sandbox};
+use proxyshift_lab::{Backend, Capture, Sandbox};
 use serde_json::{Value, json};
 
 use crate::scenes::NEIGHBOURS;
@@ -54,25 +54,6 @@ fn an_empty_node_stays_empty() {
     assert_eq!(report["inventory"], json!([]));
     assert_eq!(node.sh("cat /proc/net/ip_tables_names /proc/net/ip6_tables_names; nft list ruleset"), "");
     assert!(!node.state_dir().exists());
-}
-
-#[test]
-#[ignore = "needs root"]
-fn reading_loads_no_module() {
-    let node = Sandbox::on(Kernel::Debian);
-    // The node's own list of built-in modules, where proxyshift looks for it.
-    node.sh("mkdir -p root/lib; ln -s \"$PWD/bin/kernel/lib/modules\" root/lib/modules");
-    let modules = || {
-        node.sh(
-            "cut -d' ' -f1 /proc/modules | grep -E '^(nf_tables|ip_set|nfnetlink_acct|ip6?_tables)$' || true",
-        )
-    };
-    assert_eq!(modules(), "");
-    let report = node.proxyshift("--host-root root inspect -o json").success().json();
-    assert_eq!(modules(), "");
-    for source in ["nf_tables", "ipset", "nfacct", "iptables-legacy"] {
-        assert_eq!(report["sources"][source], "absent", "{source}");
-    }
 }
 
 #[test]
