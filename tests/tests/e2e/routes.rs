@@ -9,10 +9,10 @@ use serde_json::Value;
 
 /// From `192.0.2.15:80/tcp` to `ar | ar masq | a | 192.168.50.0/24 | 600s`: what a pod, the host and an
 /// outside client get, with pods by their first letter, then any source ranges and affinity.
-type Routes = BTreeMap<String, String>;
+pub type Routes = BTreeMap<String, String>;
 
-struct Decoded {
-    routes: Routes,
+pub struct Decoded {
+    pub routes: Routes,
     /// The whole IPv4 map.
     map: Value,
 }
@@ -25,7 +25,7 @@ fn pod_at(backend: &Value) -> char {
 }
 
 #[track_caller]
-fn decode(node: &Host, mode: &str) -> Decoded {
+pub fn decode(node: &Host, mode: &str) -> Decoded {
     let report = node.proxyshift("routes -o json").json();
     let planes: Vec<_> =
         report["planes"].as_array().unwrap().iter().filter(|plane| plane["mode"] == mode).collect();
@@ -273,7 +273,9 @@ fn an_odd_rule_is_never_taken_for_a_route() {
 }
 
 /// What each client gets from each frontend. Every answer is held against the decoded route.
-fn replies(lab: &Lab, routes: &Routes) -> BTreeMap<String, Reply> {
+pub fn replies(lab: &Lab, routes: &Routes) -> BTreeMap<String, Reply> {
+    // Every refusal must get through, however many are sent at once.
+    lab.sh("sysctl -qw net.ipv4.icmp_ratemask=0 net.ipv6.icmp.ratemask=2");
     // The host and the outside client lie inside the source ranges, and the pods do not.
     let clients =
         [("pod", &lab.client, 0), ("backend", &lab.a, 0), ("host", lab.node(), 1), ("outside", &lab.ext, 2)];
@@ -313,6 +315,31 @@ fn kinds(replies: &BTreeMap<String, Reply>) -> BTreeMap<String, String> {
     replies.iter().map(|(question, reply)| (question.clone(), kind(reply))).collect()
 }
 
+/// The questions that now get another kind of reply, or whose backend now sees another source.
+pub fn differences(before: &BTreeMap<String, Reply>, after: &BTreeMap<String, Reply>) -> Vec<String> {
+    let sources = before.iter().filter_map(|(question, old)| {
+        let new = &after[question];
+        (old.backend() == new.backend() && old.source() != new.source())
+            .then(|| format!("{question} {new:?}, not {old:?}"))
+    });
+    changes(&kinds(before), &kinds(after)).into_iter().chain(sources).collect()
+}
+
+/// Moves the node to mode `to`, and calls `look` while neither kube-proxy nor any rule of it is there.
+pub fn behind_standby_alone<T>(lab: &Lab, to: &str, next: Proxy, look: impl FnOnce() -> T) -> T {
+    let migration = lab.spawn_proxyshift(&format!("migrate --to {to} --waive nodeport-addresses"));
+    eventually("the node to be armed", || !migration.is_running() || migration.stdout().contains("is armed"));
+    assert!(migration.is_running(), "{}{}", migration.stdout(), migration.stderr());
+    lab.stop_proxy();
+    Backend::ALL.into_iter().for_each(|backend| drop(lab.backend(backend).sh("kube-proxy --cleanup")));
+    lab.sh("conntrack -F");
+    assert!(!lab.dump().contains("KUBE-SVC-") && !lab.sh("nft list tables").contains("kube-proxy"));
+    let seen = look();
+    lab.start_proxy(next);
+    migration.wait().success();
+    seen
+}
+
 /// Which of the node's addresses stands in for a client depends on the backend that was drawn.
 fn assert_source(client: &str, backend: &str, source: IpAddr, handling: &str) {
     let source = source.to_string();
@@ -326,8 +353,6 @@ fn assert_source(client: &str, backend: &str, source: IpAddr, handling: &str) {
 #[ignore = "needs root"]
 fn the_standby_alone_answers_and_refuses_as_kube_proxy_did() {
     let lab = rich_lab();
-    // Every refusal must get through, however many are sent at once.
-    lab.sh("sysctl -qw net.ipv4.icmp_ratemask=0 net.ipv6.icmp.ratemask=2");
     for (mode, other) in [("iptables", "nftables"), ("nftables", "iptables")] {
         lab.start_proxy(Proxy::mode(mode));
         let routes = decode(&lab, mode).routes;
@@ -344,26 +369,13 @@ fn the_standby_alone_answers_and_refuses_as_kube_proxy_did() {
             assert_eq!(kinds(&before)[question], reply, "{mode}: {question}");
         }
 
-        let migration = lab.spawn_proxyshift(&format!("migrate --to {other} --waive nodeport-addresses"));
-        eventually("the node to be armed", || {
-            !migration.is_running() || migration.stdout().contains("is armed")
-        });
-        assert!(migration.is_running(), "{}{}", migration.stdout(), migration.stderr());
-        lab.stop_proxy();
-        lab.sh("kube-proxy --cleanup; conntrack -F");
-        assert!(!lab.dump().contains("KUBE-SVC-") && !lab.sh("nft list tables").contains("kube-proxy"));
-        let after = replies(&lab, &routes);
+        let after = behind_standby_alone(&lab, other, Proxy::mode(other), || replies(&lab, &routes));
         // With no endpoints, iptables mode lets the host's own packets to an external address leave the node.
         let stricter: &[&str] = match mode {
             "iptables" => &["host to 192.0.2.22:80/tcp refused", "host to 198.51.100.22:80/tcp refused"],
             _ => &[],
         };
-        assert_eq!(changes(&kinds(&before), &kinds(&after)), stricter, "from {mode} mode");
-        for (question, reply) in before.iter().filter(|(at, reply)| reply.backend() == after[*at].backend()) {
-            assert_eq!(after[question].source(), reply.source(), "from {mode} mode: {question}");
-        }
-        lab.start_proxy(Proxy::mode(other));
-        migration.wait().success();
+        assert_eq!(differences(&before, &after), stricter, "from {mode} mode");
     }
 }
 
