@@ -5,14 +5,13 @@ use std::time::Duration;
 use proxyshift_lab::{Host, Lab, Pod, Proxy, Sandbox, Service, eventually, tcp};
 use serde_json::Value;
 
+use crate::scenes::expect_finding;
+
 /// The host's files are those in the lab's directory `root`.
 #[track_caller]
 fn expect(node: &Host, id: &str, status: &str) -> Value {
     node.sh("mkdir -p root");
-    let report = node.proxyshift("--host-root root check -o json").json();
-    let finding = report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id).unwrap();
-    assert_eq!(finding["status"], status, "{finding:#}");
-    finding.clone()
+    expect_finding(node, "--host-root root", id, status)
 }
 
 fn apply_fix(node: &Host, finding: &Value) {

@@ -5,17 +5,12 @@ use std::time::Duration;
 use proxyshift_lab::{Backend, Host, Lab, Pod, Proxy, Service, eventually, tcp};
 use serde_json::{Value, json};
 
+use crate::scenes::expect;
+
 /// The host's files are the lab's own, so that this machine's play no part.
 fn check(lab: &Lab, target: &str) -> Value {
     lab.write("host/etc/hostname", "node1\n");
     lab.proxyshift(&format!("--host-root {} check --to {target} -o json", lab.path("host").display())).json()
-}
-
-#[track_caller]
-fn expect(report: &Value, id: &str, status: &str) -> Value {
-    let finding = report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id).unwrap();
-    assert_eq!(finding["status"], status, "{finding:#}");
-    finding.clone()
 }
 
 fn fix(finding: &Value) -> &str {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use proxyshift_lab::{Kubelet, Lab, Output, Proxy, Service, eventually, eventually_within};
 use serde_json::{Value, json};
 
-use crate::handover::assert_settled;
+use crate::{agent_support::MANIFEST, handover::assert_settled};
 
 const VERIFY: &str = "verify --image proxyshift:lab";
 const SERVICES: &str = "/api/v1/namespaces/proxyshift-verify/services";
@@ -75,7 +75,7 @@ fn the_suite_passes_in_ipvs_mode() {
     let lab = Lab::with_ipvs();
     let mut kubelet = Kubelet::new(&lab);
     lab.start_proxy(Proxy::mode("ipvs"));
-    lab.api.apply(include_str!("../../../deploy/proxyshift.yaml"));
+    lab.api.apply(MANIFEST);
     // An emulated kube-proxy follows a change too slowly for the two probes that make one. The agent skips those.
     let agent = lab.env("KUBECONFIG", lab.api.kubeconfig_for("proxyshift", "proxyshift"));
     kubelet.proxyshift(&format!("{VERIFY} --keep 1h"));
@@ -167,7 +167,7 @@ fn a_move_that_breaks_only_pod_traffic_is_rolled_back_by_the_probes() {
     let lab = Lab::new();
     let mut kubelet = Kubelet::new(&lab);
     lab.api.create([Service::probe()]);
-    lab.api.apply(include_str!("../../../deploy/proxyshift.yaml"));
+    lab.api.apply(MANIFEST);
     // Every new connection to a Service is marked, so iptables mode's own rules let it through.
     let config = "iptables: {masqueradeAll: true}\nnftables: {masqueradeAll: true}";
     let proxy = || Proxy::mode("iptables").config(config);

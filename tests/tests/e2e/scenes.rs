@@ -54,15 +54,28 @@ pub fn is_kube_proxys(line: &str) -> bool {
 
 /// One finding of `proxyshift check ARGS`.
 pub fn finding(host: &Host, args: &str, id: &str) -> Value {
-    let report = host.proxyshift(&format!("check -o json {args}")).json();
-    let found = report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id);
-    found.unwrap_or_else(|| panic!("no finding {id} in {report:#}")).clone()
+    finding_in(&check(host, args), id)
 }
 
 /// The same, asserting its status.
 #[track_caller]
 pub fn expect_finding(host: &Host, args: &str, id: &str, status: &str) -> Value {
-    let found = finding(host, args, id);
+    expect(&check(host, args), id, status)
+}
+
+/// The same, in a report that is at hand.
+#[track_caller]
+pub fn expect(report: &Value, id: &str, status: &str) -> Value {
+    let found = finding_in(report, id);
     assert_eq!(found["status"], status, "{found:#}");
     found
+}
+
+fn check(host: &Host, args: &str) -> Value {
+    host.proxyshift(&format!("check -o json {args}")).json()
+}
+
+fn finding_in(report: &Value, id: &str) -> Value {
+    let found = report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id);
+    found.unwrap_or_else(|| panic!("no finding {id} in {report:#}")).clone()
 }

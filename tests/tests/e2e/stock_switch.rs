@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     agent_support,
+    agent_support::MANIFEST,
     scenes::{self, is_kube_proxys},
 };
 
@@ -58,7 +59,7 @@ impl Story {
         }
         lab.start_proxy(new);
         lab.api.delete_service("deleted");
-        lab.api.apply(include_str!("../../../deploy/proxyshift.yaml"));
+        lab.api.apply(MANIFEST);
         let with_residue = eventually("the live rules have dropped the deleted Service", || {
             let dump = rules(&lab);
             let live = dump.filter(|line| !is_residue(line));

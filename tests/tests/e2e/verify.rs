@@ -3,6 +3,8 @@
 use proxyshift_lab::{Lab, Pod, Proxy, Service, eventually, tcp};
 use serde_json::json;
 
+use crate::agent_support::MANIFEST;
+
 #[test]
 #[ignore = "needs root"]
 fn age_is_fine_and_a_lasting_difference_from_the_api_is_not() {
@@ -13,7 +15,7 @@ fn age_is_fine_and_a_lasting_difference_from_the_api_is_not() {
             .into_iter()
             .chain([Service::probe(), Service::new("gone", "10.96.0.50", &[Pod::A])]),
     );
-    lab.api.apply(include_str!("../../../deploy/proxyshift.yaml"));
+    lab.api.apply(MANIFEST);
     let agent = lab.env("KUBECONFIG", lab.api.kubeconfig_for("proxyshift", "proxyshift"));
     let offline = lab.env("KUBECONFIG", "");
     agent.proxyshift("verify").exits(3).says("no kube-proxy");
