@@ -1,7 +1,6 @@
 use std::{
     fmt,
     io::{self, IsTerminal},
-    net::{Ipv4Addr, Ipv6Addr},
     str::FromStr,
 };
 
@@ -110,9 +109,9 @@ impl Listen {
         if !self.host.is_empty() {
             return TcpListener::bind((self.host.as_str(), self.port)).await;
         }
-        // The first serves both families; the second is for kernels without IPv6.
-        let every = [(Ipv6Addr::UNSPECIFIED, self.port).into(), (Ipv4Addr::UNSPECIFIED, self.port).into()];
-        TcpListener::bind::<&[std::net::SocketAddr]>(&every).await
+        let listener = proxyshift_kernel::wildcard::listen(self.port)?;
+        listener.set_nonblocking(true)?;
+        TcpListener::from_std(listener)
     }
 }
 

@@ -14,9 +14,9 @@ use proxyshift_dataplane::{Assessment, Object, catalogue::IPVS_LINK};
 use proxyshift_kernel::{
     links, local_routes,
     nftables::{Batch, Connection, Key, SetSpec},
-    ruleset::{Action, Base, ChainKind, CtStates, Field, Hook, Lookup, Rule, Test, Value},
+    ruleset::{Action, Base, ChainKind, CtStates, Field, Hook, Lookup, Rule, TableId, Test, Value},
 };
-use proxyshift_model::{Family, Protocol};
+use proxyshift_model::{Backend, Family, Protocol};
 
 use crate::{Error, standby};
 
@@ -72,13 +72,17 @@ fn guard(addresses: &BTreeSet<IpAddr>, health_ports: &BTreeSet<u16>) -> Result<(
     if addresses.is_empty() {
         return standby::remove_tables(TABLE);
     }
-    let mut batch = Batch::default();
+    let (mut batch, mut connection) = (Batch::default(), Connection::open()?);
     for family in Family::ALL {
         let elements: Vec<_> = addresses
             .iter()
             .filter(|&&address| Family::of(address) == family)
             .map(|&address| Key::default().address(address).to(Value::None))
             .collect();
+        // A kernel may lack the family.
+        if elements.is_empty() && connection.table(&TableId::new(Backend::Nft, family, TABLE))?.is_none() {
+            continue;
+        }
         let mut table =
             batch.replace_table(family, TABLE, &format!("guards addresses that were on {IPVS_LINK}"));
         let (by_address, by_port) = ([Field::Destination], [Field::Protocol, Field::DestinationPort]);
@@ -106,7 +110,7 @@ fn guard(addresses: &BTreeSet<IpAddr>, health_ports: &BTreeSet<u16>) -> Result<(
             &[refuse],
         )?;
     }
-    Ok(Connection::open()?.commit(&mut batch.seal(), None)?)
+    Ok(connection.commit(&mut batch.seal(), None)?)
 }
 
 /// The address that the host sends from by default. Connecting a UDP socket sends nothing.

@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     io::{self, BufReader, Read, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
+    net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
     sync::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering},
@@ -111,9 +111,8 @@ pub(crate) struct Responder {
 
 impl Responder {
     pub fn start() -> io::Result<Responder> {
-        let anywhere =
-            [SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)), SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))];
-        let responder = Responder { listener: TcpListener::bind(&anywhere[..])?, answers: Arc::default() };
+        let responder =
+            Responder { listener: proxyshift_kernel::wildcard::listen(0)?, answers: Arc::default() };
         let (listener, answers, clients) =
             (responder.listener.try_clone()?, responder.answers.clone(), Arc::new(AtomicUsize::new(0)));
         thread::Builder::new().name("health".into()).spawn(move || {

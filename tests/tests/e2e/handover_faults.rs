@@ -80,6 +80,7 @@ fn an_armed_node_follows_its_services_answers_health_checks_and_waits_for_the_sw
     let health =
         |port| lab.ext.http_get(&format!("http://192.168.50.10:{port}/healthz")).map(|(status, _)| status);
     eventually("the health check", || health(32000) == Some(503));
+    lab.sh("sysctl -w net.ipv6.bindv6only=1");
     let clients = Clients::start(&lab);
     let migration = arm(&lab, "");
     lab.proxyshift("cleanup --apply").exits(1).says("another proxyshift");

@@ -51,14 +51,20 @@ impl SavedTable {
 /// A comment can hold a newline, and what follows that must not pass for another rule.
 fn lines(output: &[u8]) -> impl Iterator<Item = &[u8]> {
     let (mut quoted, mut escaped, mut in_rule, mut at_start) = (false, false, false, true);
+    // Names are printed as they are, so only a quote after one of these opens a text.
+    const TEXTS: [&str; 5] = [" --comment \"", "log-prefix \"", " --string \"", " --path \"", " --helper \""];
+    let mut read = 0;
     output.split(move |&byte| {
+        read += 1;
         if std::mem::take(&mut at_start) {
             in_rule = byte == b'-';
         }
         match byte {
             _ if std::mem::take(&mut escaped) => {}
             b'\\' if quoted => escaped = true,
-            b'"' if in_rule => quoted = !quoted,
+            b'"' if in_rule => {
+                quoted = !quoted && TEXTS.iter().any(|text| output[..read].ends_with(text.as_bytes()))
+            }
             b'\n' if !quoted => at_start = true,
             _ => {}
         }

@@ -15,7 +15,7 @@ const BUILT_IN: [(&str, &[&str]); 3] = [
 ];
 
 /// Each is a letter, a case or a table away from one of kube-proxy's, or awkward to write down.
-const CHAINS: [&str; 13] = [
+const CHAINS: [&str; 14] = [
     "KUBE-SVC-AAAAAAAAAAAAAAA",
     "KUBE-SEP-AAAAAAAAAAAAAAAAA",
     "KUBE-EXT-AAAAAAAAAAAAAAA1",
@@ -29,6 +29,7 @@ const CHAINS: [&str; 13] = [
     "KUBE-",
     "Dienste-für-alle",
     "A\\B'C",
+    "A\"B",
 ];
 
 /// With any of these, a jump to kube-proxy's chain is not kube-proxy's jump.
@@ -257,8 +258,7 @@ fn a_quote_in_a_neighbours_name_never_costs_the_backup_a_rule() {
     // iptables-save does not escape names, so this looks like the start of a comment.
     node.sh(r#"iptables -N 'A"B'; iptables -A 'A"B' -j ACCEPT"#);
     let before = rules(&node);
-    if node.proxyshift("cleanup --mode ipvs --apply").code == 0 {
-        node.proxyshift("restore").success();
-    }
+    node.proxyshift("cleanup --mode ipvs --apply").success();
+    node.proxyshift("restore").success();
     rules(&node).assert_same(&before);
 }
