@@ -15,11 +15,10 @@ use proxyshift_model::{
     Declared, KubeProxy, Mode, Observation, Phase, ProbeResult, ProbeStatus, Severity, Verdict,
 };
 use proxyshift_preflight::{Facts, judge};
-use proxyshift_state::{Document, Lock, StateDir};
-use serde::{Deserialize, Serialize};
+use proxyshift_state::{Lock, StateDir};
 
 use crate::{
-    Error, Event, Pending, Report, Served, Soak, Step, Switch, Timing,
+    Error, Event, Pending, Report, Served, Soak, Step, Switch, Timing, abort,
     baseline::Baseline,
     carry, cautions, drain, health,
     journal::{History, Journal},
@@ -29,8 +28,6 @@ use crate::{
     standby,
     watch::process_of,
 };
-
-pub(crate) const ABORT_FILE: &str = "handover.abort";
 
 /// The node, and the means to change it.
 pub struct Handover<'a> {
@@ -57,19 +54,6 @@ pub struct Order {
     pub waived: BTreeSet<String>,
     /// Prepare, and stop there.
     pub dry_run: bool,
-}
-
-/// Asks whichever process runs the handover to turn back.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct AbortRequest {}
-
-impl Document for AbortRequest {
-    const KIND: &'static str = "handover-abort";
-    const VERSION: u32 = 1;
-}
-
-pub fn request_abort(state: &StateDir) -> Result<(), Error> {
-    Ok(state.write(ABORT_FILE, &AbortRequest {})?)
 }
 
 impl Handover<'_> {
@@ -146,7 +130,7 @@ impl Handover<'_> {
     }
 
     pub(crate) fn is_abort_asked(&self) -> bool {
-        self.abort.load(Ordering::Relaxed) || self.state.path(ABORT_FILE).exists()
+        self.abort.load(Ordering::Relaxed) || abort::is_requested(self.state)
     }
 
     /// Leads a move that had arrived back, behind a new standby. No finding or probe stops that.
@@ -172,7 +156,7 @@ impl Handover<'_> {
     }
 
     fn unfinished(&self, dry_run: bool) -> Result<Option<Journal>, Error> {
-        self.state.remove(ABORT_FILE)?;
+        abort::clear(self.state)?;
         let damage = match Journal::read(self.state)
             .and_then(|journal| journal.map(|journal| Ok((journal, last_served(self.state)?))).transpose())
         {

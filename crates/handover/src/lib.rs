@@ -1,5 +1,6 @@
 //! Changes kube-proxy's mode while a standby copy of its rules serves the traffic.
 
+mod abort;
 mod affinity;
 mod baseline;
 mod bystanders;
@@ -24,8 +25,9 @@ mod stored_tests;
 mod switch;
 mod watch;
 
+pub use abort::request_abort;
 pub use baseline::{abandon_soak, soak_due};
-pub use control::{Handover, Order, request_abort};
+pub use control::{Handover, Order};
 pub use drain::drain;
 pub use error::Error;
 pub use journal::{Pending, pending};

@@ -9,9 +9,7 @@ use std::{
 use proxyshift_model::{Criteria, Phase, ProbeStatus, Signal, SignalVerdict};
 use proxyshift_state::Lock;
 
-use crate::{
-    Error, Event, Handover, Report, Step, Timing, baseline::Baseline, control::ABORT_FILE, measure::Window,
-};
+use crate::{Error, Event, Handover, Report, Step, Timing, abort, baseline::Baseline, measure::Window};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -112,7 +110,7 @@ impl Handover<'_> {
         let timing = Timing { step: Step::Soak, took: window.opened.elapsed(), ok: result.is_ok(), detail };
         (self.on_event)(Event::Ended(&timing));
         report.steps.push(timing);
-        let _ = self.state.remove(ABORT_FILE);
+        let _ = abort::clear(self.state);
         result
     }
 

@@ -2,9 +2,9 @@ use proxyshift_stored::assert_opens;
 
 use crate::{
     Served,
+    abort::AbortRequest,
     baseline::Baseline,
     carry::Slice,
-    control::AbortRequest,
     journal::{History, Journal},
 };
 

@@ -17,11 +17,9 @@ use proxyshift_model::{Mode, Observation, Phase};
 use proxyshift_state::Lock;
 
 use crate::{
-    Error, Event, Handover, Report, Served, Step, Timing,
+    Error, Event, Handover, Report, Served, Step, Timing, abort,
     baseline::Baseline,
-    bystanders,
-    control::ABORT_FILE,
-    felix,
+    bystanders, felix,
     health::Responder,
     journal::{History, Journal},
     watch::ProcessId,
@@ -150,7 +148,7 @@ impl<'a, 'l> Run<'a, 'l> {
             );
         }
         self.note_if_failed(Journal::end(self.node.state));
-        let _ = self.node.state.remove(ABORT_FILE);
+        let _ = abort::clear(self.node.state);
         Ok(())
     }
 
