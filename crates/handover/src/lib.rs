@@ -3,6 +3,7 @@
 mod abort;
 mod affinity;
 mod baseline;
+mod begin;
 mod bystanders;
 mod carry;
 mod carry_rounds;
