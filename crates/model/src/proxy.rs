@@ -74,6 +74,11 @@ impl KubeProxy {
             problems: Vec::new(),
         }
     }
+
+    /// What it would start with; failing that, what it runs with.
+    pub fn next_config(&self) -> Option<&ProxyConfig> {
+        self.stored.as_ref().map(|stored| &stored.config).or(self.config.as_ref())
+    }
 }
 
 /// A configuration as it stands now, which may have been edited since kube-proxy read it.

@@ -6,7 +6,7 @@ use proxyshift_kernel::ruleset::Table;
 use proxyshift_model::{Finding, Mode, ProxyConfig};
 
 use super::{boot, leaves};
-use crate::{Facts, checks::proxy};
+use crate::Facts;
 
 const FLANNELS_BIT: u8 = 14;
 
@@ -40,7 +40,7 @@ fn has_table(facts: &Facts, neighbour: Neighbour) -> bool {
 
 /// What the next kube-proxy will read.
 fn next_config(facts: &Facts) -> Option<&ProxyConfig> {
-    proxy::next_config(facts.proxy()?)
+    facts.proxy()?.next_config()
 }
 
 fn calico(facts: &Facts) -> Option<Finding> {

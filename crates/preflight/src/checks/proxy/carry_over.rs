@@ -2,14 +2,14 @@ use proxyshift_dataplane::catalogue;
 use proxyshift_kernel::ipvs::{Listener, VirtualServer};
 use proxyshift_model::{Finding, KubeProxy, Mode, Setting, Translation, counted, printable};
 
-use super::{configure, next_config};
+use super::configure;
 use crate::Facts;
 
 pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
     let (from, to) = (proxy.mode, facts.target);
     let unread =
         || Finding::unknown("kube-proxy's configuration could not be read").evidence(&proxy.problems);
-    let (Some(in_force), Some(next)) = (&proxy.config, next_config(proxy)) else { return unread() };
+    let (Some(in_force), Some(next)) = (&proxy.config, proxy.next_config()) else { return unread() };
     let translation = Translation::between(in_force, from, next, to);
     let settings: Vec<Setting> = translation.settings().cloned().collect();
     let mut parts = Vec::new();

@@ -1,7 +1,7 @@
 use proxyshift_kernel::{Source, conntrack::Statistics};
 use proxyshift_model::{Finding, Mode, Release, Setting, counted};
 
-use super::{configure, counter, next_config};
+use super::{configure, counter};
 use crate::Facts;
 
 const WARN_PERCENT: u64 = 75;
@@ -53,7 +53,7 @@ fn invalid_drop(facts: &Facts, table: &Statistics) -> Option<Finding> {
         facts.proxy().filter(|proxy| proxy.mode == Mode::Iptables && facts.target != Mode::Iptables)?;
     let is_liberal = facts.assessment.snapshot.sysctl("net.netfilter.nf_conntrack_tcp_be_liberal")
         == Some("1")
-        || next_config(proxy).is_some_and(|next| next.tcp_be_liberal);
+        || proxy.next_config().is_some_and(|next| next.tcp_be_liberal);
     let (packets, source) = match counter(facts, INVALID_DROPS) {
         Some(packets) => (packets, INVALID_DROPS),
         None => (table.invalid, "conntrack"),

@@ -4,7 +4,6 @@ use proxyshift_model::{
     DetectLocal, Finding, KubeProxy, Mode, Protocol, ProxyConfig, Release, Severity, printable,
 };
 
-use super::next_config;
 use crate::{Facts, checks::host::reads_newer_sets, facts::traffic::localhost_proxy_is_on};
 
 /// nft refuses a longer one.
@@ -148,7 +147,7 @@ impl Bug {
 }
 
 pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
-    let (Some(release), Some(config)) = (proxy.release, next_config(proxy)) else {
+    let (Some(release), Some(config)) = (proxy.release, proxy.next_config()) else {
         return Finding::unknown("kube-proxy's release or configuration is not known")
             .evidence(&proxy.problems);
     };

@@ -4,7 +4,7 @@ use proxyshift_model::{
     Family, Finding, Frontend, KubeProxy, Mode, Protocol, Release, Setting, counted, printable,
 };
 
-use super::{configure, counter, flow_lines, next_config, unread_traffic};
+use super::{configure, counter, flow_lines, unread_traffic};
 use crate::{
     Facts,
     facts::traffic::{Mirror, localhost_proxy_is_on},
@@ -20,7 +20,7 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
             .unwrap_or_else(|| Finding::pass("no NodePort answers on 127.0.0.1 now"));
     }
     let relayed = target == Mode::Nftables
-        && next_config(proxy).is_some_and(|next| localhost_proxy_is_on(next, proxy.release));
+        && proxy.next_config().is_some_and(|next| localhost_proxy_is_on(next, proxy.release));
     let is_node_port =
         |port| traffic.node_ports.ports.contains(&Frontend::node_port(Family::V4, Protocol::Tcp, port));
     let mirrors: Vec<&Mirror> =

@@ -13,7 +13,7 @@ mod tests;
 
 use std::net::IpAddr;
 
-use proxyshift_model::{Finding, KubeProxy, Protocol, ProxyConfig, Setting, counted, printable};
+use proxyshift_model::{Finding, KubeProxy, Protocol, Setting, counted, printable};
 pub(super) use running::replacement;
 
 use super::Check;
@@ -43,11 +43,6 @@ fn on_a_move(facts: &Facts, check: fn(&Facts, &KubeProxy) -> Finding) -> Finding
         return Finding::pass(format!("kube-proxy already runs in {} mode", facts.target));
     }
     with_proxy(facts, check)
-}
-
-/// What kube-proxy would start with; failing that, what it runs with.
-pub(super) fn next_config(proxy: &KubeProxy) -> Option<&ProxyConfig> {
-    proxy.stored.as_ref().map(|stored| &stored.config).or(proxy.config.as_ref())
 }
 
 fn counter(facts: &Facts, name: &str) -> Option<u64> {

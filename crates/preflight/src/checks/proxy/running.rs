@@ -1,6 +1,6 @@
 use proxyshift_model::{Finding, KubeProxy, Mode, Observation, Release, Setting, SyncState};
 
-use super::{configure, next_config};
+use super::configure;
 use crate::Facts;
 
 const LOGS: &str =
@@ -84,7 +84,7 @@ fn has_mode(proxy: &KubeProxy, target: Mode) -> Option<Finding> {
         _ => return None,
     };
     let is_on =
-        next_config(proxy).and_then(|next| next.feature_gates.get(gate).copied()).unwrap_or(on_by_default);
+        proxy.next_config().and_then(|next| next.feature_gates.get(gate).copied()).unwrap_or(on_by_default);
     (!is_on).then(|| {
         Finding::block(format!(
             "kube-proxy {release} refuses {target} mode while the feature gate {gate} is off"

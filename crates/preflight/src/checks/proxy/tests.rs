@@ -10,7 +10,7 @@ use proxyshift_kernel::{
 use proxyshift_model::{
     Backend, ConfiguredMode, Family, Frontend,
     Mode::{self, *},
-    Observation, Release,
+    Observation, ProxyConfig, Release,
     Severity::{self, *},
     StoredConfig, SyncState,
 };

@@ -53,8 +53,7 @@ impl NodePorts {
 
     pub fn foresee(&mut self, proxy: &KubeProxy, target: Mode) {
         let defaults = ProxyConfig::default();
-        let next =
-            proxy.stored.as_ref().map(|stored| &stored.config).or(proxy.config.as_ref()).unwrap_or(&defaults);
+        let next = proxy.next_config().unwrap_or(&defaults);
         self.dark = self
             .addresses
             .iter()
