@@ -41,6 +41,15 @@ pub fn chain(table: &TableId, name: &str) -> Option<Maker> {
     })
 }
 
+/// Whether this is a chain of kube-proxy's that `target` mode does not have.
+pub fn chain_goes(table: &TableId, name: &str, target: Mode) -> bool {
+    match chain(table, name) {
+        Some(Maker::Only(mode)) => mode != target,
+        Some(Maker::Both) => target == Mode::Nftables,
+        None => false,
+    }
+}
+
 fn is_hashed(name: &str) -> bool {
     name.split_once('-').is_some_and(|(kind, hash)| {
         matches!(kind, "SVC" | "SVL" | "EXT" | "FW" | "SEP" | "XLB") && is_base32(hash, 16)

@@ -1,4 +1,4 @@
-use proxyshift_dataplane::catalogue::{self, Maker};
+use proxyshift_dataplane::catalogue;
 use proxyshift_kernel::ruleset::TableId;
 use proxyshift_model::{Backend, Family, Finding, Mode, printable};
 
@@ -16,11 +16,7 @@ pub(in crate::checks) fn references(facts: &Facts) -> Vec<Finding> {
 
 fn reference(network: &Network, target: Mode) -> Option<Finding> {
     let nat = TableId::new(Backend::Nft, Family::V4, "nat");
-    let chain = network.borrowed_chains.iter().find(|chain| match catalogue::chain(&nat, chain) {
-        Some(Maker::Only(mode)) => mode != target,
-        Some(Maker::Both) => target == Mode::Nftables,
-        None => false,
-    })?;
+    let chain = network.borrowed_chains.iter().find(|chain| catalogue::chain_goes(&nat, chain, target))?;
     let finding = match network.in_use {
         true => Finding::block(format!(
             "portmap jumps to a chain that {target} mode lacks, so the next pod with a hostPort would not start"

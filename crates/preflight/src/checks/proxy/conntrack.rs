@@ -1,3 +1,4 @@
+use proxyshift_dataplane::catalogue::NFACCT_INVALID_DROPS as INVALID_DROPS;
 use proxyshift_kernel::{Source, conntrack::Statistics};
 use proxyshift_model::{Finding, Mode, Release, Setting, counted};
 
@@ -6,7 +7,6 @@ use crate::Facts;
 
 const WARN_PERCENT: u64 = 75;
 const BLOCK_PERCENT: u64 = 95;
-const INVALID_DROPS: &str = "ct_state_invalid_dropped_pkts";
 
 pub(super) fn check(facts: &Facts) -> Finding {
     let table = match &facts.assessment.snapshot.conntrack {

@@ -1,5 +1,6 @@
 use std::net::IpAddr;
 
+use proxyshift_dataplane::catalogue::NFACCT_LOCALHOST_NODEPORTS as COUNTER;
 use proxyshift_model::{
     Family, Finding, Frontend, KubeProxy, Mode, Protocol, Release, Setting, counted, printable,
 };
@@ -10,8 +11,6 @@ use crate::{
     facts::traffic::{Mirror, localhost_proxy_is_on},
     shell,
 };
-
-const COUNTER: &str = "localhost_nps_accepted_pkts";
 
 pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
     let (traffic, target) = (&facts.traffic, facts.target);

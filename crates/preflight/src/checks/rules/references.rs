@@ -2,12 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use proxyshift_dataplane::{
-    Neighbour, Object,
-    catalogue::{self, Maker},
-};
+use proxyshift_dataplane::{Neighbour, Object, catalogue};
 use proxyshift_kernel::ruleset::{Rule, Table};
-use proxyshift_model::{Finding, Mode, printable};
+use proxyshift_model::{Finding, printable};
 
 use crate::{Facts, checks::host, shell};
 
@@ -32,7 +29,9 @@ pub(super) fn check(facts: &Facts) -> Finding {
         {
             for rule in rules.rules().iter().filter(|rule| catalogue::jump(&table.id, chain, rule).is_none())
             {
-                let chains = table.targets(rule).filter(|target| goes(table, target, facts.target));
+                let chains = table
+                    .targets(rule)
+                    .filter(|target| catalogue::chain_goes(&table.id, target, facts.target));
                 let used = chains.chain(rule.ipsets().filter_map(|index| ipsets.get(&index).copied()));
                 parts.extend(used.map(|used| reference(table, chain, rule, used)));
             }
@@ -42,14 +41,6 @@ pub(super) fn check(facts: &Facts) -> Finding {
     // A node can have a hostPort rule for each of its pods.
     finding.evidence = Finding::pass("").evidence(finding.evidence).evidence;
     finding
-}
-
-fn goes(table: &Table, chain: &str, target: Mode) -> bool {
-    match catalogue::chain(&table.id, chain) {
-        Some(Maker::Only(mode)) => mode != target,
-        Some(Maker::Both) => target == Mode::Nftables,
-        None => false,
-    }
 }
 
 fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
