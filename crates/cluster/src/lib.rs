@@ -24,6 +24,6 @@ pub use fixtures::FixtureSet;
 pub use kubeconfig::read_kubeconfig;
 pub use node::{NodeState, OwnNode};
 pub use report::{Condition, Report};
-pub use rest::Rest;
+pub use rest::{Rest, items};
 pub use slots::{Claim, Holder, Slots};
 pub use split::{Fault, FaultKind, ProxyDaemonSet, Split};

@@ -183,6 +183,11 @@ impl Rest {
     }
 }
 
+/// The items of a list in an API object; none if the field is absent.
+pub fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
 fn absent_is_none(answer: Result<Value, Error>) -> Result<Option<Value>, Error> {
     match answer {
         Err(Error::Refused { code: 404, .. }) => Ok(None),

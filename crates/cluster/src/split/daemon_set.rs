@@ -3,7 +3,7 @@
 use proxyshift_model::{Flags, Mode, ProxyConfig, Release};
 use serde_json::Value;
 
-use crate::{Error, Rest};
+use crate::{Error, Rest, items};
 
 /// A label or annotation, the value that it must have if any, and who sets it.
 const MANAGERS: [(&str, Option<&str>, &str); 5] = [
@@ -118,10 +118,6 @@ impl ProxyDaemonSet {
         let key = renamed.and_then(|item| item["key"].as_str()).unwrap_or(file).to_owned();
         Some(ConfigSource { volume, config_map: found["configMap"]["name"].as_str()?, key })
     }
-}
-
-pub(super) fn items(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
 }
 
 #[cfg(test)]

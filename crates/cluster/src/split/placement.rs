@@ -3,7 +3,8 @@
 use proxyshift_model::{Mode, keys::KUBE_PROXY_LABEL};
 use serde_json::{Value, json};
 
-use super::{ProxyDaemonSet, Split, daemon_set::items};
+use super::{ProxyDaemonSet, Split};
+use crate::items;
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 

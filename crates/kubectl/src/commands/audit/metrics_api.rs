@@ -1,12 +1,9 @@
 //! Which versions of `metrics.k8s.io` are served. `v1` came with 1.37.
 
-use proxyshift_cluster::{Error, Rest};
+use proxyshift_cluster::{Error, Rest, items};
 use serde_json::Value;
 
-use super::{
-    check::{Answer, State},
-    objects::items,
-};
+use super::check::{Answer, State};
 
 pub async fn check(api: &Rest) -> Result<Answer, Error> {
     let mut found = Vec::new();

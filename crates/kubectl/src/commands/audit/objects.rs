@@ -40,10 +40,6 @@ impl Pod {
     }
 }
 
-pub fn items(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
-}
-
 #[cfg(test)]
 pub fn parsed<T: serde::de::DeserializeOwned>(yaml: &str) -> T {
     serde_json::from_value(serde_saphyr::from_str(yaml).unwrap()).unwrap()

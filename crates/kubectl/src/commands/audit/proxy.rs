@@ -1,13 +1,13 @@
 //! How a cluster runs kube-proxy, and the mode that it declares.
 
-use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split};
+use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split, items};
 use proxyshift_model::{Flags, Mode, ProxyConfig, Release, Translation, counted};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{
     check::{Answer, State},
-    objects::{Pod, items},
+    objects::Pod,
     replacement::DaemonSets,
 };
 use crate::fleet::{Fleet, Node};

@@ -1,13 +1,10 @@
 //! DaemonSets that serve Services in kube-proxy's place, or run it under another name.
 
-use proxyshift_cluster::{Error, ProxyDaemonSet, Rest};
+use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, items};
 use proxyshift_model::Flags;
 use serde_json::Value;
 
-use super::{
-    check::{Answer, State},
-    objects::items,
-};
+use super::check::{Answer, State};
 
 const FELIX: &str = "/apis/crd.projectcalico.org/v1/felixconfigurations/default";
 const CONTAINERS: [&str; 4] = ["cilium-agent", "calico-node", "kube-router", "kube-proxy"];

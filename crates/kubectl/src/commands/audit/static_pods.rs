@@ -6,13 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use proxyshift_cluster::{Error, Rest};
+use proxyshift_cluster::{Error, Rest, items};
 use proxyshift_model::{Severity, counted};
 use serde_json::Value;
 
 use super::{
     check::{Answer, State},
-    objects::{Pod, items},
+    objects::Pod,
     pools::findings_of,
 };
 use crate::fleet::{Agent, Node};
