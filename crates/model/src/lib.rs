@@ -43,6 +43,6 @@ pub use service_map::{
     Client, Frontend, FrontendAddress, Handling, NodePortAddresses, PodTraffic, Route, ServiceMap,
 };
 pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, SignalVerdict};
-pub use status::{Phase, Status, clipped, keys};
-pub use text::{counted, printable};
+pub use status::{Phase, Status, keys};
+pub use text::{clipped, counted, printable};
 pub use yaml::first_document;

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::printable;
+use crate::{clipped, printable};
 
 /// The names that proxyshift uses on a Node.
 pub mod keys {
@@ -134,14 +134,6 @@ impl Status {
         }
         self
     }
-}
-
-/// At most `bytes` long, ending in `…` if anything was cut.
-pub fn clipped(text: &str, bytes: usize) -> String {
-    if text.len() <= bytes {
-        return text.to_owned();
-    }
-    format!("{}…", &text[..text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()))])
 }
 
 #[cfg(test)]

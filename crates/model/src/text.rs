@@ -20,6 +20,14 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// At most `bytes` long, ending in `…` if anything was cut.
+pub fn clipped(text: &str, bytes: usize) -> String {
+    if text.len() <= bytes {
+        return text.to_owned();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()))])
+}
+
 /// `1 chain`, `2 chains`, `3 addresses`.
 pub fn counted(count: usize, noun: &str) -> String {
     match (count, noun.strip_suffix("ry")) {
