@@ -4,7 +4,6 @@ use std::{
     fs::File,
     io::{BufRead, BufReader},
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    time::Duration,
 };
 
 use proxyshift_model::Protocol;
@@ -18,7 +17,6 @@ pub struct Template {
     pub client: IpAddr,
     pub listener: SocketAddr,
     pub real_server: SocketAddr,
-    pub expires: Duration,
 }
 
 /// Reads every IPVS connection to find them, so it is slow on a busy node.
@@ -33,7 +31,7 @@ pub fn templates() -> Result<Vec<Template>, Error> {
 /// A template is listed as a connection from port 0.
 fn template(line: &str) -> Option<Template> {
     let words: Vec<&str> = line.split_whitespace().collect();
-    let [protocol, client, "0000", listener, port, real_server, real_port, _, expires, ..] = words[..] else {
+    let [protocol, client, "0000", listener, port, real_server, real_port, ..] = words[..] else {
         return None;
     };
     let address = |text: &str| {
@@ -45,7 +43,6 @@ fn template(line: &str) -> Option<Template> {
         client: address(client)?,
         listener: socket(listener, port)?,
         real_server: socket(real_server, real_port)?,
-        expires: Duration::from_secs(expires.parse().ok()?),
     })
 }
 

@@ -48,7 +48,6 @@ pub(crate) fn set(attributes: Attrs<'_>) -> Option<(String, Set)> {
     let decoded = Set {
         anonymous: flags & set::ANONYMOUS != 0,
         intervals: flags & set::INTERVAL != 0,
-        dynamic: flags & set::EVAL != 0,
         verdicts: attributes.be32(set::DATA_TYPE) == Some(set::VERDICT_TYPE),
         timeout: attributes.be64(set::TIMEOUT).map(Duration::from_millis),
         userdata: attributes.bytes(set::USERDATA).unwrap_or_default().to_vec(),

@@ -11,8 +11,6 @@ pub struct Set {
     /// Written inside one rule, and gone with it.
     pub anonymous: bool,
     pub intervals: bool,
-    /// Packets add to it.
-    pub dynamic: bool,
     pub verdicts: bool,
     pub timeout: Option<Duration>,
     /// What `nft` noted for itself about the set.

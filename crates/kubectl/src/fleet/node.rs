@@ -68,7 +68,6 @@ pub struct Condition {
     pub r#type: String,
     pub status: String,
     pub reason: String,
-    pub message: String,
     last_heartbeat_time: Option<Timestamp>,
 }
 
