@@ -5,15 +5,9 @@ use serde_json::json;
 
 use crate::{
     agent_support::*,
-    handover::{Clients, assert_settled, services},
+    handover::{Clients, assert_settled},
+    handover_faults::serving_in_iptables_mode,
 };
-
-fn serving_in_iptables_mode() -> Lab {
-    let lab = Lab::new();
-    lab.api.create(services());
-    lab.start_proxy(Proxy::mode("iptables"));
-    lab
-}
 
 #[track_caller]
 fn ends(lab: &Lab, request: &str, phase: &str, words: &str) -> serde_json::Value {
