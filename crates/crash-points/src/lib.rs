@@ -1,4 +1,4 @@
-//! The moments before each change to the state directory or the kernel. The three functions through
+//! The moments before each change to the state directory or the kernel. The four functions through
 //! which all such changes go report here, so a new step is a crash point without anyone listing it.
 //!
 //! With `PROXYSHIFT_KILL_AT` set, a debug build prints each point, and dies at the one so named. A

@@ -1,6 +1,7 @@
 //! Other programs that keep objects in the same kernel, by the names they use.
 //!
-//! This only labels a report. Nothing is removed or kept because of it.
+//! A name labels reports, guides the checks, and tells uplinks and network policies from the rest. It
+//! never makes an object kube-proxy's.
 
 use std::fmt;
 

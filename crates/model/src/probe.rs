@@ -17,7 +17,7 @@ pub enum ProbeStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProbeResult {
     pub id: String,
-    /// `None` for an operator's own target.
+    /// `None` for an operator's own target, and for a probe that had no fixtures to run with.
     pub family: Option<Family>,
     pub status: ProbeStatus,
     pub detail: String,
