@@ -132,7 +132,8 @@ fn cargo(subcommand: &str) -> Command {
 }
 
 fn finish(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    let status =
+        command.status().with_context(|| format!("cannot start {}", command.get_program().display()))?;
     ensure!(status.success(), "{} failed ({status})", command.get_program().display());
     Ok(())
 }

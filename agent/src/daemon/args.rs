@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "[HOST]:PORT", default_value = ":19249")]
     pub(super) listen: Listen,
 
-    /// Only export metrics: use no API server and run no requests
+    /// Use no API server and take no requests. It still exports metrics, and finishes interrupted changes
     #[arg(long)]
     pub(super) standalone: bool,
 

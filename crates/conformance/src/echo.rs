@@ -1,10 +1,11 @@
 use std::{
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket},
+    net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
 };
 
+use proxyshift_kernel::wildcard;
 use proxyshift_model::ECHO_PORT;
 
 use crate::client::{LONGEST_LINE, PATIENCE, Question, Reply, read_line};
@@ -26,12 +27,8 @@ pub struct Echo {
 impl Echo {
     /// Returns only if it cannot listen.
     pub fn serve(&self) -> io::Result<()> {
-        let anywhere = [
-            SocketAddr::from((Ipv6Addr::UNSPECIFIED, self.port)),
-            SocketAddr::from((Ipv4Addr::UNSPECIFIED, self.port)),
-        ];
         let (tcp, udp, clients) =
-            (TcpListener::bind(&anywhere[..])?, UdpSocket::bind(&anywhere[..])?, AtomicUsize::new(0));
+            (wildcard::listen(self.port)?, wildcard::datagrams(self.port)?, AtomicUsize::new(0));
         thread::scope(|scope| {
             scope.spawn(|| self.answer_datagrams(&udp));
             for client in tcp.incoming().flatten().filter(|_| clients.load(Ordering::Relaxed) < MOST_CLIENTS)
@@ -91,6 +88,8 @@ impl Echo {
 #[cfg(test)]
 mod tests {
     use proxyshift_model::Protocol;
+
+    use std::net::TcpListener;
 
     use super::*;
 

@@ -6,10 +6,7 @@ use std::{
     collections::HashSet,
     io::{self, BufReader, Read, Write},
     net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -113,20 +110,16 @@ impl Responder {
     pub fn start() -> io::Result<Responder> {
         let responder =
             Responder { listener: proxyshift_kernel::wildcard::listen(0)?, answers: Arc::default() };
-        let (listener, answers, clients) =
-            (responder.listener.try_clone()?, responder.answers.clone(), Arc::new(AtomicUsize::new(0)));
+        let (listener, answers) = (responder.listener.try_clone()?, responder.answers.clone());
         thread::Builder::new().name("health".into()).spawn(move || {
             // Shutting the listener down makes `accept` fail with "invalid argument".
             let open = listener.incoming().take_while(|client| {
                 !client.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
             });
-            for client in open.flatten().filter(|_| clients.load(Ordering::Relaxed) < MOST_CLIENTS) {
-                let (answers, clients) = (answers.clone(), clients.clone());
-                let _ = thread::Builder::new().spawn(move || {
-                    clients.fetch_add(1, Ordering::Relaxed);
-                    let _ = respond(client, &answers);
-                    clients.fetch_sub(1, Ordering::Relaxed);
-                });
+            // Each client's thread holds one reference, and this thread and the responder one each.
+            for client in open.flatten().filter(|_| Arc::strong_count(&answers) < MOST_CLIENTS + 2) {
+                let answers = answers.clone();
+                let _ = thread::Builder::new().spawn(move || respond(client, &answers));
             }
         })?;
         Ok(responder)

@@ -188,9 +188,10 @@ fn has_failed(node: &Node, to: Mode) -> bool {
     let last = node.record().moved.filter(|last| last.summary.to == to && last.phase != Phase::Succeeded);
     // A later request to move there has settled it.
     let is_settled = node.mode() == Some(to)
-        && node
-            .status()
-            .is_some_and(|status| status.phase == Phase::Succeeded && status.request.starts_with("migrate"));
+        && node.status().is_some_and(|status| {
+            status.phase == Phase::Succeeded
+                && status.request.parse().is_ok_and(|asked: Request| asked.action == Action::Migrate)
+        });
     last.is_some() && !is_settled
 }
 
