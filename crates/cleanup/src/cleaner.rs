@@ -51,8 +51,11 @@ impl Cleaner<'_> {
         let mut attempt = 1;
         let (planned, mut backup) = loop {
             let mut planned = self.plan_within(selection, None)?;
-            if let Some(backup) = self.interrupted_backup(selection, &planned.plan) {
-                return self.journal_and_finish(selection, backup, planned);
+            match self.interrupted_backup(selection, &planned.plan) {
+                // That restore had not begun.
+                Some((Intent::Restore, _)) if planned.plan.remove.is_empty() => Journal::end(self.state)?,
+                Some((_, backup)) => return self.journal_and_finish(selection, backup, planned),
+                None => {}
             }
             if planned.plan.remove.is_empty() {
                 if matches!(Journal::read(self.state), Err(proxyshift_state::Error::Damaged { .. })) {
@@ -83,18 +86,18 @@ impl Cleaner<'_> {
 
     /// The backup of an unfinished cleanup of the same modes, or of an unfinished restore that this
     /// undoes, if it has all that `plan` removes. A new one would hold only half.
-    fn interrupted_backup(&self, selection: &Selection, plan: &Plan) -> Option<Backup> {
+    fn interrupted_backup(&self, selection: &Selection, plan: &Plan) -> Option<(Intent, Backup)> {
         let journal = Journal::read(self.state).ok()??;
         let backup = (journal.boot_id == sysctl::boot_id().ok()?)
             .then(|| Backup::load(self.state, Some(&journal.backup)))?
             .ok()?;
         let is_asked =
             |removal: &Removal| selection.modes.is_empty() || selection.modes.contains(&removal.mode);
-        let is_same = match journal.intent {
+        let is_same = match &journal.intent {
             Intent::Cleanup(earlier) => earlier.modes == selection.modes,
             Intent::Restore => backup.plan.remove.iter().all(is_asked),
         };
-        (is_same && keys(plan).is_subset(&keys(&backup.plan))).then_some(backup)
+        (is_same && keys(plan).is_subset(&keys(&backup.plan))).then_some((journal.intent, backup))
     }
 
     /// What a crash left unfinished, in words. A reboot leaves nothing.
@@ -141,6 +144,8 @@ impl Cleaner<'_> {
         match finished {
             Ok(what) => Ok(Some(format!("finished the interrupted {what} (backup {})", journal.backup))),
             Err(error @ (Error::Refused(_) | Error::Unchecked(_))) if !is_settled => Err(error),
+            // Without its journal, the next try would put the rest in a backup of its own.
+            Err(error @ Error::Incomplete { .. }) => Err(error),
             Err(error) => dropped(error.to_string()),
         }
     }

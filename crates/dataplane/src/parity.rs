@@ -21,7 +21,7 @@ pub struct Parity {
     pub wrong: usize,
     pub warnings: Vec<String>,
     pub failures: Vec<String>,
-    /// The new route of each wrong frontend.
+    /// The new route of each frontend that was objected to.
     #[serde(skip)]
     disputed: BTreeMap<Frontend, Option<Route>>,
 }
@@ -70,9 +70,12 @@ impl Parity {
                 (Some(None), _) => self.changed_meanwhile += 1,
                 (Some(Some(objection)), Change::Backends | Change::Added) if is_moving => {
                     self.changed_meanwhile += 1;
+                    self.disputed.insert(*frontend, after.cloned());
                     note(&mut self.warnings, frontend, &format!("it is still changing; {objection}"));
                 }
                 (Some(Some(objection)), _) => self.fail(frontend, after, &format!("{detail}; {objection}")),
+                // An API that has fallen silent has not withdrawn its objection.
+                (None, _) if how.earlier.is_some() && !is_moving => self.fail(frontend, after, &detail),
                 (None, change) => doubts.push((frontend, change, detail)),
             }
         }
@@ -270,8 +273,9 @@ mod tests {
     #[test]
     fn backends_that_the_api_disputes_are_wrong_only_while_they_stand_still() {
         let (old, no_services) = (map(&["a am am"]), Declared::default());
-        let look = |route: &str, earlier| {
-            let (old_mode, new_mode, declared) = (Mode::Iptables, Mode::Nftables, Some(&no_services));
+        let look = |route: &str, earlier: Option<&Parity>, has_api: bool| {
+            let (old_mode, new_mode, declared) =
+                (Mode::Iptables, Mode::Nftables, has_api.then_some(&no_services));
             let mut parity = Parity::default();
             parity.compare(
                 &old,
@@ -280,11 +284,14 @@ mod tests {
             );
             parity
         };
-        let first = look("b bm bm", None);
+        let first = look("b bm bm", None, true);
         assert!(!first.holds());
         for (then, holds) in [("b bm bm", false), ("ab abm abm", true), ("am am am", false)] {
-            assert_eq!(look(then, Some(&first)).holds(), holds, "{then}");
+            assert_eq!(look(then, Some(&first), true).holds(), holds, "{then}");
         }
+        let moved = look("ab abm abm", Some(&first), true);
+        assert!(!look("ab abm abm", Some(&moved), true).holds());
+        assert!(look("b bm bm", None, false).holds() && !look("b bm bm", Some(&first), false).holds());
     }
 
     fn judged(old_mode: Mode, old: &[&str], new: &[&str]) -> &'static str {

@@ -401,6 +401,8 @@ fn endpoints_that_change_under_the_reading_are_read_again() {
     });
     node.run(&["nft", "-f", "-"], &services.collect::<String>()).success();
     node.write("changes", (2..3000).map(|port| endpoint(port * 37 % SERVICES, port)).collect::<String>());
+    let pods = decode(&node, "nftables").map["pods"].clone();
+    assert!(!pods.is_null());
     let changer = node.spawn("while read -r change; do nft \"$change\"; echo; done <changes");
 
     let mut overtaken = 0;
@@ -409,6 +411,7 @@ fn endpoints_that_change_under_the_reading_are_read_again() {
         let decoded = decode(&node, "nftables");
         overtaken += usize::from(changer.stdout().len() > before + 1);
         assert!(changer.is_running(), "{}", changer.stderr());
+        assert_eq!(decoded.map["pods"], pods);
         let pairs = decoded.map["routes"].as_array().unwrap().iter();
         let ends = pairs.filter_map(|pair| {
             let service = pair[0]["address"]["ip"].as_str()?.strip_prefix("10.96.9.")?;

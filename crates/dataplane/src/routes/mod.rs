@@ -41,6 +41,8 @@ impl Decoded {
     /// Takes `later`, which lacks the frontends that were beyond doubt, in place of the rest.
     fn amend(&mut self, later: Decoded) {
         let Decoded { map, affinity_lists, doubtful, .. } = std::mem::replace(self, later);
+        // Only a frontend's own rules show how pods are told apart.
+        self.map.pods = self.map.pods.take().or(map.pods);
         self.map.routes.extend(map.routes.into_iter().filter(|(frontend, _)| !doubtful.contains(frontend)));
         self.affinity_lists
             .extend(affinity_lists.into_iter().filter(|((frontend, _), _)| !doubtful.contains(frontend)));

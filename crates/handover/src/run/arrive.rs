@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
 use proxyshift_model::{Declared, Family, Mode, Observation, ServiceMap, SyncState, counted};
@@ -33,7 +34,7 @@ impl Run<'_, '_> {
             syncs.insert(sync.as_ref().and_then(SyncState::latest));
             let mut assessment = self.assess(&observation);
             let decoded = decode_live(&mut assessment)?;
-            let mut parity = self.parity(goal, &decoded, None, None);
+            let mut parity = self.parity(goal, &decoded, None, earlier.as_ref());
             if parity.wrong + parity.unconfirmed > 0
                 && let Ok(declared) = (self.node.declared)()
             {
@@ -76,13 +77,17 @@ impl Run<'_, '_> {
         Ok(summary)
     }
 
-    /// Whether kube-proxy has asked itself for a sync since `sync`, and there is time to wait for it.
+    /// Whether a sync after `sync` may be coming, and there is time to wait for it. One that was asked
+    /// for during `sync` shows nowhere, but takes no longer than the first did.
     fn is_catching_up(&self, sync: &SyncState) -> bool {
         let queued = (self.node.latency)().map(|latency| latency.last_queued).unwrap_or_default();
         let is_waiting = |(family, time): (Option<Family>, _)| {
             family.map_or(sync.latest(), |family| sync.last(family)).is_some_and(|last| time > last)
         };
-        Instant::now() < self.deadline && queued.into_iter().any(is_waiting)
+        let since = sync.latest().map(|last| Timestamp::now().duration_since(last).as_secs_f64());
+        let may_be_running =
+            since.zip(self.report.first_sync_seconds).is_some_and(|(since, first)| since < first);
+        Instant::now() < self.deadline && (may_be_running || queued.into_iter().any(is_waiting))
     }
 
     fn parity(

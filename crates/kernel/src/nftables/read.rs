@@ -55,18 +55,41 @@ pub(crate) fn load_reachable(
     scope: &dyn Scope,
 ) -> Result<(), Error> {
     let (mut queue, mut seen) = (roots, BTreeSet::new());
+    let mut generation = connection.generation()?;
     while let Some(chain) = queue.pop() {
         if seen.contains(&chain) {
             continue;
         }
         if table.chains.get(&chain).is_some_and(|known| known.rules.is_none()) {
-            connection.in_short_dumps(|connection| match connection.rules(&table.id, &chain)? {
-                rules if reuses_a_name(table, &rules) => Ok(()),
-                rules => load_chain(connection, table, &chain, rules, scope),
+            connection.in_short_dumps(|connection| {
+                load_if_steady(connection, table, &chain, scope, &mut generation)
             })?;
         }
         queue.extend(table.rules(&chain).iter().flat_map(|rule| table.targets(rule)).map(str::to_owned));
         seen.insert(chain);
+    }
+    Ok(())
+}
+
+/// `generation` is the latest that was seen. A commit between a rule and its set may have swapped the set.
+fn load_if_steady(
+    connection: &mut Connection,
+    table: &mut Table,
+    chain: &str,
+    scope: &dyn Scope,
+    generation: &mut u32,
+) -> Result<(), Error> {
+    let rules = connection.rules(&table.id, chain)?;
+    if reuses_a_name(table, &rules) {
+        return Ok(());
+    }
+    let has_sets = rules.iter().flat_map(Rule::sets).next().is_some();
+    load_chain(connection, table, chain, rules, scope)?;
+    if has_sets && std::mem::replace(generation, connection.generation()?) != *generation {
+        let handles = |rules: &[Rule]| Vec::from_iter(rules.iter().map(|rule| rule.handle));
+        if handles(&connection.rules(&table.id, chain)?) != handles(table.rules(chain)) {
+            table.chains.entry(chain.to_owned()).and_modify(|chain| chain.rules = None);
+        }
     }
     Ok(())
 }
