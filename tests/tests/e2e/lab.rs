@@ -66,7 +66,9 @@ fn nothing_outlives_a_killed_or_interrupted_test() {
         sandbox.sh("sleep 600");
     }
     for signal in [Signal::SIGKILL, Signal::SIGINT] {
-        let mut victim = Command::new(std::env::current_exe().unwrap());
+        // A run in the background inherits an ignored SIGINT.
+        let mut victim = Command::new("env");
+        victim.arg("--default-signal=INT").arg(std::env::current_exe().unwrap());
         victim.args([NAME, "--exact", "--ignored", "--nocapture"]).env("LAB_VICTIM", "1");
         let mut victim = victim.process_group(0).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines().map(Result::unwrap);

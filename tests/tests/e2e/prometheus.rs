@@ -176,7 +176,8 @@ fn placement_faults(lab: &Lab, prometheus: &Prometheus<'_>) {
         let (labels, containers) = (json!({"app": name}), json!([{"name": "kube-proxy", "image": name}]));
         let template = json!({"metadata": {"labels": labels}, "spec": {"containers": containers}});
         let spec = json!({"selector": {"matchLabels": labels}, "template": template});
-        let daemon_set = json!({"metadata": {"name": name}, "spec": spec});
+        let ours = (name != "kube-proxy").then(|| json!({"proxyshift.dev/kube-proxy": "nftables"}));
+        let daemon_set = json!({"metadata": {"name": name, "labels": ours}, "spec": spec});
         lab.api.post("/apis/apps/v1/namespaces/kube-system/daemonsets", daemon_set);
     }
     lab.api.kubectl(&format!("label node {NODE_NAME} proxyshift.dev/kube-proxy=nftables")).success();
