@@ -177,9 +177,9 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
         false => vec!["create a conntrack entry #1".to_owned()],
         true => {
             let _flows = traffic();
-            let from_first_slice =
-                lab.crash_points(arm).into_iter().skip_while(|point| !point.contains("flows"));
-            from_first_slice.filter(|point| !point.contains("conntrack") || point.ends_with("#1")).collect()
+            let mut all = lab.crash_points(arm);
+            all.truncate(all.iter().rposition(|point| point.contains("handover.flows")).unwrap() + 1);
+            all.into_iter().skip_while(|point| !point.contains("handover-flows")).collect()
         }
     };
     for point in points {
