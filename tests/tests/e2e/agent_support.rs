@@ -79,8 +79,8 @@ impl<'a> Account<'a> {
         let headers =
             [format!("Authorization: Bearer {}", self.token), format!("Content-Type: application/{kind}")];
         let url = format!("{}{path}", Api::URL);
-        let curl =
-            "curl --disable -sS --cacert pki/apiserver.crt --data-binary @- --write-out \n%{http_code}";
+        // Over HTTP/2, an answer that comes before the body is read resets the stream.
+        let curl = "curl --disable -sS --http1.1 --cacert pki/apiserver.crt --data-binary @- --write-out \n%{http_code}";
         let mut argv: Vec<_> = curl.split(' ').collect();
         argv.extend(["-X", method, "-H", &headers[0], "-H", &headers[1], &url]);
         let output = self.lab.ext.run(&argv, &body.to_string()).success();
