@@ -44,4 +44,3 @@ pub use role::Role;
 pub use sandbox::{Capture, Kernel, Sandbox, fixture};
 pub use topology::{NODE_IP, NODE_NAME, Pod};
 pub use wait::{eventually, eventually_within};
-pub use world::slot::count as slots;

@@ -83,7 +83,6 @@ fn test(filter: Option<String>, e2e: bool, long: bool, options: &[String]) -> Re
     finish(
         cargo("test")
             .envs(long.then_some((proxyshift_lab::LONG, "1")))
-            .env("RUST_TEST_THREADS", proxyshift_lab::slots()?.to_string())
             .arg("--no-fail-fast")
             .args(run)
             .args(["--", "--include-ignored"])

@@ -40,6 +40,13 @@ impl<'a> Kubelet<'a> {
     /// Runs `proxyshift ARGS` on the node, and meanwhile the pods that it makes.
     #[track_caller]
     pub fn proxyshift(&mut self, args: &str) -> Output {
+        if self.running.is_empty() {
+            // A kube-proxy that starts on a busy machine has been seen to miss the zone that its Node already had.
+            for zone in ["elsewhere", "here"] {
+                let labels = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone}}});
+                self.lab.api.patch(&format!("/api/v1/nodes/{NODE_NAME}"), labels);
+            }
+        }
         let command = self.lab.spawn_proxyshift(args);
         eventually_within(LONGEST_RUN, "proxyshift to end", || {
             self.sync();

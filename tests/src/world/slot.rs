@@ -16,28 +16,21 @@ thread_local! {
     static HELD: RefCell<Weak<File>> = const { RefCell::new(Weak::new()) };
 }
 
-/// `$LAB_SLOTS`, or three for every two cores: a test waits for about a third of its time.
-pub fn count() -> Result<usize> {
-    match env::var("LAB_SLOTS") {
-        Ok(text) => text
-            .trim()
-            .parse()
-            .map(NonZero::<usize>::get)
-            .with_context(|| format!("LAB_SLOTS={text:?} is not a number above 0")),
-        Err(_) => Ok(thread::available_parallelism()?.get() * 3 / 2),
-    }
-}
-
-/// Waits for leave to run a control plane or a VM. The slots are shared by all processes.
+/// Waits for leave to run a control plane or a VM: one for each core, or `$LAB_SLOTS`, across all processes.
 /// A thread's labs share a slot, so that tests with two of them cannot wait for each other.
 pub fn take() -> Result<Arc<File>> {
     if let Some(slot) = HELD.with_borrow(Weak::upgrade) {
         return Ok(slot);
     }
-    let slots = count()?;
+    let slots: NonZero<usize> = match env::var("LAB_SLOTS") {
+        Ok(text) => {
+            text.trim().parse().with_context(|| format!("LAB_SLOTS={text:?} is not a number above 0"))?
+        }
+        Err(_) => thread::available_parallelism()?,
+    };
     let cache = Cache::open()?;
     loop {
-        for number in 0..slots {
+        for number in 0..slots.get() {
             let file = cache.lock_file(&format!("slot-{number}"))?;
             match file.try_lock() {
                 Ok(()) => {

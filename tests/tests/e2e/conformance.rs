@@ -80,7 +80,9 @@ fn the_suite_passes_in_ipvs_mode() {
     let agent = lab.env("KUBECONFIG", lab.api.kubeconfig_for("proxyshift", "proxyshift"));
     kubelet.proxyshift(&format!("{VERIFY} --keep 1h"));
     let output = eventually_within(Duration::from_secs(180), "kube-proxy to catch up", || {
-        Some(agent.proxyshift("verify -o json")).filter(|output| output.code == 0)
+        let output = agent.proxyshift("verify -o json");
+        println!("exit code {}: {}{}", output.code, output.stdout, output.stderr);
+        Some(output).filter(|output| output.code == 0)
     });
     assert_passes(output, &["affinity-expiry", "endpoint-change", "prefer-same-zone"]);
 }
