@@ -26,7 +26,7 @@ fmt:
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets -- -D warnings
-    git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
+    git ls-files -z '*.sh' .ci/run fuzz/run | xargs -0 shellcheck
 
 # Lint the GitHub workflows; needs actionlint
 workflows:

@@ -88,15 +88,14 @@ impl Cleaner<'_> {
     /// undoes, if it has all that `plan` removes. A new one would hold only half.
     fn interrupted_backup(&self, selection: &Selection, plan: &Plan) -> Option<(Intent, Backup)> {
         let journal = Journal::read(self.state).ok()??;
-        let backup = (journal.boot_id == sysctl::boot_id().ok()?)
+        let is_other =
+            matches!(&journal.intent, Intent::Cleanup(earlier) if earlier.modes != selection.modes);
+        let backup = (!is_other && journal.boot_id == sysctl::boot_id().ok()?)
             .then(|| Backup::load(self.state, Some(&journal.backup)))?
             .ok()?;
         let is_asked =
             |removal: &Removal| selection.modes.is_empty() || selection.modes.contains(&removal.mode);
-        let is_same = match &journal.intent {
-            Intent::Cleanup(earlier) => earlier.modes == selection.modes,
-            Intent::Restore => backup.plan.remove.iter().all(is_asked),
-        };
+        let is_same = journal.intent != Intent::Restore || backup.plan.remove.iter().all(is_asked);
         (is_same && keys(plan).is_subset(&keys(&backup.plan))).then_some((journal.intent, backup))
     }
 

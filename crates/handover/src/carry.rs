@@ -15,14 +15,14 @@ use proxyshift_kernel::{
     conntrack::{self, Flow, Table},
     ipvs::{self, Listener, VirtualServer},
     nftables::{Batch, Connection, Key, SetSpec},
-    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, TableId, Test, Value},
+    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, Test, Value},
     sysctl,
 };
-use proxyshift_model::{Backend, Family, Protocol};
+use proxyshift_model::{Family, Protocol};
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Served, carry_rounds::Round};
+use crate::{Error, Served, carry_rounds::Round, standby};
 
 const FILE: &str = "handover.flows";
 const HOLD_TABLE: &str = "proxyshift-hold";
@@ -39,7 +39,7 @@ const PATIENCE: Duration = Duration::from_millis(300);
 const POLL: Duration = Duration::from_millis(10);
 
 /// The real servers that are being deleted, and their flows.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Slice {
     boot_id: String,
     servers: Vec<VirtualServer>,
@@ -132,7 +132,8 @@ fn transfer(state: &StateDir, slice: Slice, resumed: bool, carried: &mut Carried
         recreate(&mut table, flows, progress, carried)
     };
     let result = moved();
-    let released = release(&mut nftables);
+    // On a socket that stays open, because closing one waits until the kernel has freed the set.
+    let released = standby::remove_tables(&mut nftables, HOLD_TABLE);
     carried.longest_hold = carried.longest_hold.max(start.elapsed());
     // kube-proxy would add them again only at its next change, and an abort needs them.
     ipvs.add_real_servers(&servers)?;
@@ -263,15 +264,4 @@ fn add_drop_rules(batch: &mut Batch, flows: &[Flow]) -> Result<(), Error> {
         }
     }
     Ok(())
-}
-
-/// On a socket that stays open, because closing one waits until the kernel has freed the set.
-fn release(nftables: &mut Connection) -> Result<(), Error> {
-    let mut batch = Batch::default();
-    for table in Family::ALL.map(|family| TableId::new(Backend::Nft, family, HOLD_TABLE)) {
-        if nftables.table(&table)?.is_some() {
-            batch.discard_table(&table);
-        }
-    }
-    Ok(nftables.commit(&mut batch.seal(), None)?)
 }

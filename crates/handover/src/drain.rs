@@ -53,7 +53,7 @@ pub fn drain() -> Result<usize, Error> {
     let routed = local_routes::list()?;
     if routed.is_empty() {
         // A crash can leave the table without routes. A kernel without nf_tables has neither.
-        let _ = standby::remove_tables(TABLE);
+        let _ = guard(&BTreeSet::new(), &BTreeSet::new());
         return Ok(0);
     }
     let links = links::read()?;
@@ -69,10 +69,10 @@ pub fn drain() -> Result<usize, Error> {
 }
 
 fn guard(addresses: &BTreeSet<IpAddr>, health_ports: &BTreeSet<u16>) -> Result<(), Error> {
-    if addresses.is_empty() {
-        return standby::remove_tables(TABLE);
-    }
     let (mut batch, mut connection) = (Batch::default(), Connection::open()?);
+    if addresses.is_empty() {
+        return standby::remove_tables(&mut connection, TABLE);
+    }
     for family in Family::ALL {
         let elements: Vec<_> = addresses
             .iter()

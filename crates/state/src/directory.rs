@@ -1,6 +1,6 @@
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError},
-    io::{self, BufWriter, ErrorKind},
+    io::{self, ErrorKind},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -56,9 +56,9 @@ impl StateDir {
         create_private_directory(directory)?;
         let partial = path.with_added_extension("partial");
         let write = || -> io::Result<()> {
-            let mut out = BufWriter::new(private_file().truncate(true).open(&partial)?);
+            let mut out = private_file().truncate(true).open(&partial)?;
             document::encode(&mut out, document, attachment)?;
-            out.into_inner()?.sync_all()?;
+            out.sync_all()?;
             fs::rename(&partial, &path)?;
             File::open(directory)?.sync_all()
         };

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     agent_support::*,
     handover::{Clients, assert_settled, services},
+    handover_faults::serving_in_iptables_mode,
 };
 
 const SLOT: &str = "/apis/coordination.k8s.io/v1/namespaces/proxyshift/leases/proxyshift-slot-0";
@@ -51,9 +52,7 @@ fn has_run(lab: &Lab, requests: &[&str]) {
 #[test]
 #[ignore = "needs root: cargo lab test"]
 fn a_move_runs_once_through_throttling_conflicts_lost_answers_and_silence() {
-    let lab = Lab::new();
-    lab.api.create(services());
-    lab.start_proxy(Proxy::mode("iptables"));
+    let lab = serving_in_iptables_mode();
     let relay = Relay::new(&deploy(&lab));
     relay.inject("daemonsets", 1, Fault::Answer(500));
     let _agent = start(&relay.host, &counted_switch(&lab));

@@ -3,7 +3,7 @@
 use proxyshift_lab::{Backend, Capture, Host, Sandbox, eventually};
 use serde_json::Value;
 
-use crate::scenes::{NEIGHBOURS, is_kube_proxys, rules};
+use crate::scenes::{NEIGHBOURS, captured_in_ipvs_mode, is_kube_proxys, rules};
 
 fn kept(report: &Value) -> Vec<String> {
     let name = |kept: &Value| {
@@ -226,9 +226,7 @@ fn a_neighbour_that_commits_all_the_time_neither_stops_it_nor_loses_a_rule() {
 #[test]
 #[ignore = "needs root"]
 fn a_virtual_server_goes_only_on_evidence_and_all_comes_back() {
-    let node = Sandbox::with_ipvs();
-    node.sh("ip link add up0 type dummy; for a in 192.168.50.10 192.168.60.10 192.168.70.2 10.244.0.1 fd00:50::10 fd00:244::1; do ip addr add $a dev up0; done");
-    node.load(Capture::Ipvs);
+    let node = captured_in_ipvs_mode();
     // A balancer inside the Service range, one on a NodePort's number, one by mark, one that
     // routes directly from a Service's address, and one that is excluded.
     let foreign = "-A -t 10.96.9.9:6443 -s rr\n-A -t 192.168.50.200:30080 -s rr\n-A -f 7 -s rr\n\

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use proxyshift_lab::{Backend, Capture, Host, Kernel, Lab, Proxy, Sandbox, Service, Traffic, is_long, tcp};
+use proxyshift_lab::{Backend, Capture, Host, Kernel, Lab, Proxy, Service, Traffic, is_long, tcp};
 use serde_json::Value;
 
 use crate::{
     handover::{Clients, assert_settled, services},
-    scenes::{NEIGHBOURS, rules},
+    handover_faults::serving_in_iptables_mode,
+    scenes::{NEIGHBOURS, captured_in_ipvs_mode, rules},
 };
 
 fn interrupted(node: &Host) -> Option<String> {
@@ -69,9 +70,7 @@ fn a_killed_cleanup_or_restore_is_finished_or_undone() {
 #[test]
 #[ignore = "needs root; runs with --long"]
 fn long_a_killed_cleanup_or_restore_of_virtual_servers_is_finished_or_undone() {
-    let node = Sandbox::with_ipvs();
-    node.sh("ip link add up0 type dummy; for a in 192.168.50.10 192.168.60.10 192.168.70.2 10.244.0.1 fd00:50::10 fd00:244::1; do ip addr add $a dev up0; done");
-    node.load(Capture::Ipvs);
+    let node = captured_in_ipvs_mode();
     crash_cleanup_and_restore(&node, "cleanup --mode ipvs --apply", |point| {
         ["server", "address", "link", "kube-ipvs0"].iter().any(|word| point.contains(word))
     });
@@ -121,9 +120,7 @@ fn running(node: &Host) -> Value {
 #[test]
 #[ignore = "needs root"]
 fn a_killed_migrate_or_rollback_is_finished_or_undone() {
-    let lab = Lab::new();
-    lab.api.create(services());
-    lab.start_proxy(Proxy::mode("iptables"));
+    let lab = serving_in_iptables_mode();
     let clients = Clients::start(&lab);
     let exec = format!("--exec '{}'", lab.restart_command(Proxy::mode("iptables")));
     let mut ways = [

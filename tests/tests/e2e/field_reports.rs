@@ -8,7 +8,7 @@ use proxyshift_lab::{
 };
 use serde_json::{Value, json};
 
-use crate::scenes::{expect_finding, finding, is_kube_proxys, rules};
+use crate::scenes::{expect_finding, finding, finding_in, is_kube_proxys, rules};
 
 /// So that this machine's files play no part.
 const OWN_ROOT: &str = "--host-root root";
@@ -195,8 +195,7 @@ fn a_kernel_that_lacks_modules_or_room_blocks_and_the_ipvs_link_goes() {
     node.sh("echo 2 >/proc/sys/net/netfilter/nf_conntrack_max
         for port in 1 2; do conntrack -I -p udp -s 10.244.0.2 -d 10.96.0.10 --sport $port --dport 53 -t 3600; done");
     let report = node.proxyshift(&format!("{OWN_ROOT} check -o json")).json();
-    let [features, conntrack] = ["kernel-features", "conntrack"]
-        .map(|id| report["findings"].as_array().unwrap().iter().find(|found| found["id"] == id).unwrap());
+    let [features, conntrack] = ["kernel-features", "conntrack"].map(|id| finding_in(&report, id));
     assert_eq!([&features["status"], &conntrack["status"]], ["block", "block"], "{report:#}");
     assert!(features.to_string().contains("nftables fib in IPv4"), "{features:#}");
     if is_long() {

@@ -88,7 +88,11 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
     set_phase(&lab, "dead", "Running");
     give_expired_slot_to(&lab, "dead");
     lab.api.annotate(REQUEST, "migrate@queued");
-    eventually("it waits", || status(&lab)["message"].to_string().contains("a slot, held by dead."));
+    eventually("it waits", || {
+        status(&lab)["message"]
+            .as_str()
+            .is_some_and(|text| text.starts_with("Waiting for a slot, held by dead."))
+    });
     assert_eq!(lab.api.ask_agent("abort@queued")["phase"], "Succeeded");
     let first = spawn_plugin(&lab, &drained);
     prints(&first, "Waiting for a slot, held by dead");

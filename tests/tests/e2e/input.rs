@@ -13,7 +13,10 @@ use nix::sched::{CloneFlags, setns};
 use proxyshift_lab::{Capture, Host, Output, Sandbox, eventually};
 use serde_json::json;
 
-use crate::agent_support::{code, start};
+use crate::{
+    agent_support::{code, start},
+    scenes::finding_in,
+};
 
 /// 64 MiB of heap and stacks. Past it an allocation fails, and the program aborts.
 const CAP: &str = "ulimit -d 65536";
@@ -67,8 +70,7 @@ fn a_host_file_past_a_limit_is_named_and_is_no_pass() {
     let pods = "etc/kubernetes/manifests";
     let finding = |id: &str| {
         let report = capped(&node, "--host-root root check -o json").json();
-        let found =
-            report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id).unwrap();
+        let found = finding_in(&report, id);
         (found["status"].clone(), found.to_string())
     };
     let refused = |id: &str, problem: &str| {
@@ -295,9 +297,8 @@ fn hostile_names_stay_text_in_findings_fixes_and_metrics() {
            mkdir -p root/etc/cni/net.d
            echo '{"externalSetMarkChain": "KUBE-MARK-MASQ"}' > "root/etc/cni/net.d/$NOTE.conf""#);
     let report = node.proxyshift("--host-root root check -o json").json();
-    let findings = report["findings"].as_array().unwrap();
     for id in ["foreign-references", "hook-order", "forward-policy"] {
-        let finding = findings.iter().find(|finding| finding["id"] == id).unwrap();
+        let finding = finding_in(&report, id);
         let mut lines = finding["evidence"].as_array().unwrap().iter().chain([&finding["summary"]]);
         assert!(!lines.any(|line| line.as_str().unwrap().contains(char::is_control)), "{finding:#}");
         assert!(finding.to_string().contains("$(>ran)"), "{finding:#}");

@@ -1,6 +1,6 @@
 //! States of a node that several topics start from.
 
-use proxyshift_lab::{Dump, Host};
+use proxyshift_lab::{Capture, Dump, Host, Sandbox};
 use serde_json::Value;
 
 /// Other programs' objects, many of them named or placed to look like kube-proxy's.
@@ -75,7 +75,15 @@ fn check(host: &Host, args: &str) -> Value {
     host.proxyshift(&format!("check -o json {args}")).json()
 }
 
-fn finding_in(report: &Value, id: &str) -> Value {
+pub fn finding_in(report: &Value, id: &str) -> Value {
     let found = report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id);
     found.unwrap_or_else(|| panic!("no finding {id} in {report:#}")).clone()
+}
+
+/// An ipvs node as the capture knew it, with the addresses that its NodePorts are on.
+pub fn captured_in_ipvs_mode() -> Sandbox {
+    let node = Sandbox::with_ipvs();
+    node.sh("ip link add up0 type dummy; for a in 192.168.50.10 192.168.60.10 192.168.70.2 10.244.0.1 fd00:50::10 fd00:244::1; do ip addr add $a dev up0; done");
+    node.load(Capture::Ipvs);
+    node
 }

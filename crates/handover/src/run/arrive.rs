@@ -80,14 +80,14 @@ impl Run<'_, '_> {
     /// Whether a sync after `sync` may be coming, and there is time to wait for it. One that was asked
     /// for during `sync` shows nowhere, but takes no longer than the first did.
     fn is_catching_up(&self, sync: &SyncState) -> bool {
-        let queued = (self.node.latency)().map(|latency| latency.last_queued).unwrap_or_default();
+        let queued = || (self.node.latency)().map(|latency| latency.last_queued).unwrap_or_default();
         let is_waiting = |(family, time): (Option<Family>, _)| {
             family.map_or(sync.latest(), |family| sync.last(family)).is_some_and(|last| time > last)
         };
         let since = sync.latest().map(|last| Timestamp::now().duration_since(last).as_secs_f64());
         let may_be_running =
             since.zip(self.report.first_sync_seconds).is_some_and(|(since, first)| since < first);
-        Instant::now() < self.deadline && (may_be_running || queued.into_iter().any(is_waiting))
+        Instant::now() < self.deadline && (may_be_running || queued().into_iter().any(is_waiting))
     }
 
     fn parity(

@@ -99,12 +99,12 @@ pub(crate) fn is_there(served: &Served) -> Result<bool, Error> {
 }
 
 pub(crate) fn remove() -> Result<(), Error> {
-    remove_tables(TABLE)
+    remove_tables(&mut Connection::open()?, TABLE)
 }
 
 /// Removes our tables of this name, in whichever families they exist.
-pub(crate) fn remove_tables(name: &str) -> Result<(), Error> {
-    let (mut batch, mut connection) = (Batch::default(), Connection::open()?);
+pub(crate) fn remove_tables(connection: &mut Connection, name: &str) -> Result<(), Error> {
+    let mut batch = Batch::default();
     for table in Family::ALL.map(|family| TableId::new(Backend::Nft, family, name)) {
         if connection.table(&table)?.is_some() {
             batch.discard_table(&table);
