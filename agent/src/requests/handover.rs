@@ -155,7 +155,15 @@ fn ended_meanwhile(handover: &Handover<'_>, to: Mode) -> Outcome {
     let start = Instant::now();
     let (phase, result) = loop {
         match (handover.observe)().running_mode() {
-            Some(mode) if mode == to => break (Phase::Succeeded, format!("kube-proxy runs in {to} mode")),
+            Some(mode) if mode == to && handover.await_sync(to) => {
+                break (Phase::Succeeded, format!("kube-proxy runs in {to} mode"));
+            }
+            Some(mode) if mode == to => {
+                break (
+                    Phase::Failed,
+                    format!("kube-proxy has not synced its Services in {to} mode: see its log"),
+                );
+            }
             Some(mode) => {
                 break (Phase::RolledBack, format!("kube-proxy runs in {mode} mode, not in {to} mode"));
             }

@@ -65,8 +65,13 @@ impl<'a> Label<'a> {
             }
             let node = self.api.rest.node(&self.api.node);
             let Some(state) = node.read().await? else { return Ok(Flip::NoNode) };
+            if state.labels.get(KUBE_PROXY_LABEL).is_some_and(|label| label == mode.as_str()) {
+                return Ok(Flip::Done);
+            }
             let labels = [(KUBE_PROXY_LABEL, Some(mode.to_string()))].into();
-            node.publish(&Report { labels, ..Report::default() }, &state).await.map(|_| Flip::Done)
+            // Nothing is written if the Node has gone since.
+            let is_written = node.publish(&Report { labels, ..Report::default() }, &state).await?;
+            Ok(if is_written { Flip::Done } else { Flip::NoNode })
         })
     }
 }

@@ -1,5 +1,5 @@
-//! The moments before each change to the state directory or the kernel. The four functions through
-//! which all such changes go report here, so a new step is a crash point without anyone listing it.
+//! The moments before each change to the state directory or the kernel. The few functions through
+//! which a command makes them report here, so a new step is a crash point without anyone listing it.
 //!
 //! With `PROXYSHIFT_KILL_AT` set, a debug build prints each point, and dies at the one so named. A
 //! release build does neither.

@@ -1,22 +1,13 @@
-//! Asks whichever process runs the handover to turn back.
+//! Asks whichever process runs the handover to turn back. The file is empty, so that a full disk can hold it.
 
-use proxyshift_state::{Document, StateDir};
-use serde::{Deserialize, Serialize};
+use proxyshift_state::StateDir;
 
 use crate::Error;
 
 const FILE: &str = "handover.abort";
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct AbortRequest {}
-
-impl Document for AbortRequest {
-    const KIND: &'static str = "handover-abort";
-    const VERSION: u32 = 1;
-}
-
 pub fn request_abort(state: &StateDir) -> Result<(), Error> {
-    Ok(state.write(FILE, &AbortRequest {})?)
+    Ok(state.touch(FILE)?)
 }
 
 pub(crate) fn is_requested(state: &StateDir) -> bool {

@@ -4,12 +4,14 @@ use std::{
     collections::BTreeSet,
     path::Path,
     sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use proxyshift_dataplane::Assessment;
+use proxyshift_dataplane::{Assessment, Summary};
+use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Latency;
-use proxyshift_model::{Declared, Mode, Observation, Phase, ProbeResult};
+use proxyshift_model::{Declared, Family, KubeProxy, Mode, Observation, Phase, ProbeResult};
 use proxyshift_state::{Lock, StateDir};
 
 use crate::{
@@ -122,6 +124,41 @@ impl Handover<'_> {
         }
     }
 
+    /// Waits for kube-proxy to sync, in `mode`, each family that had Services in the last handover. False at
+    /// the timeout, on an abort, or once another mode runs.
+    pub fn await_sync(&self, mode: Mode) -> bool {
+        let families = last_served(self.state).ok().flatten().unwrap_or_default().families();
+        let start = Instant::now();
+        loop {
+            let observation = (self.observe)();
+            if self.is_synced(&observation, mode, &families) {
+                return true;
+            }
+            let runs_another = observation.running_mode().is_some_and(|running| running != mode);
+            if runs_another || start.elapsed() > self.timeout || self.is_abort_asked() {
+                return false;
+            }
+            thread::sleep(Duration::from_secs(1));
+        }
+    }
+
+    /// Whether kube-proxy has synced in `mode`, each of `families` included, and those rules are still there.
+    pub(crate) fn is_synced(&self, observation: &Observation, mode: Mode, families: &[Family]) -> bool {
+        let claims = |proxy: &KubeProxy| {
+            proxy.mode == mode
+                && proxy.sync.latest().is_some()
+                && families.iter().all(|&family| proxy.sync.last(family).is_some())
+        };
+        observation.proxy().is_some_and(claims)
+            && self.assess(observation).live.is_some_and(|live| {
+                !live.synced.is_empty() && families.iter().all(|family| live.synced.contains(family))
+            })
+    }
+
+    pub(crate) fn assess(&self, observation: &Observation) -> Assessment {
+        Assessment::of(Snapshot::read(self.host_root, &Summary), observation, &[])
+    }
+
     pub(crate) fn is_abort_asked(&self) -> bool {
         self.abort.load(Ordering::Relaxed) || abort::is_requested(self.state)
     }
@@ -138,10 +175,12 @@ impl Handover<'_> {
             Err(error) => return Err(error),
         };
         // It cannot be taken up, but a synced kube-proxy needs no standby.
-        let assessment = Assessment::read(self.host_root, &(self.observe)(), &[]);
-        if dry_run || assessment.live.is_none_or(|live| live.synced.is_empty()) {
+        let (observation, families) = ((self.observe)(), standby::families()?);
+        if dry_run
+            || !observation.running_mode().is_some_and(|mode| self.is_synced(&observation, mode, &families))
+        {
             return Err(Error::Unchecked(format!(
-                "{damage}. Any standby goes on serving: run `proxyshift abort` once kube-proxy has synced"
+                "{damage}. Any standby goes on serving: run `proxyshift abort` once kube-proxy has synced each IP family"
             )));
         }
         (self.on_event)(Event::Notice(&format!(

@@ -14,6 +14,7 @@ mod error;
 mod felix;
 mod health;
 mod journal;
+mod keeper;
 mod measure;
 mod report;
 mod run;
@@ -23,6 +24,7 @@ mod standby;
 mod step;
 #[cfg(test)]
 mod stored_tests;
+mod stuck;
 mod switch;
 mod watch;
 

@@ -78,6 +78,10 @@ impl Served {
         Ok(state.write(FILE, self)?)
     }
 
+    pub(crate) fn families(&self) -> Vec<Family> {
+        self.maps.iter().map(|(plane, _)| plane.family).collect()
+    }
+
     pub(crate) fn routes(&self) -> impl Iterator<Item = (&Frontend, &Route)> {
         self.maps.iter().flat_map(|(_, map)| &map.routes)
     }

@@ -2,7 +2,6 @@ use proxyshift_stored::assert_opens;
 
 use crate::{
     Served,
-    abort::AbortRequest,
     baseline::Baseline,
     carry::Slice,
     journal::{History, Journal},
@@ -10,7 +9,6 @@ use crate::{
 
 #[test]
 fn every_stored_version_opens_whole() {
-    assert_opens::<AbortRequest>();
     assert_opens::<Baseline>();
     assert_opens::<History>();
     assert_opens::<Journal>();

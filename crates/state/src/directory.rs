@@ -69,6 +69,13 @@ impl StateDir {
         })
     }
 
+    /// Makes an empty file, unless there is one.
+    pub fn touch(&self, name: &str) -> Result<(), Error> {
+        self.prepare()?;
+        let path = self.path(name);
+        private_file().truncate(false).open(&path).map(drop).map_err(Error::io("create", &path))
+    }
+
     pub fn read<D: Document>(&self, name: &str) -> Result<Option<D>, Error> {
         Ok(self.read_with(name)?.map(|(document, _)| document))
     }
@@ -138,6 +145,11 @@ impl StateDir {
         {
             fs::set_permissions(&self.root, Permissions::from_mode(0o700))
                 .map_err(Error::io("restrict", &self.root))?;
+        } else if metadata.mode() & 0o022 != 0 {
+            return Err(Error::Untrusted {
+                path: self.root.clone(),
+                problem: "can be written by another user",
+            });
         }
         Ok(())
     }
@@ -192,6 +204,17 @@ mod tests {
             StateDir::new(scratch.path()).lock().unwrap();
             assert_eq!(fs::metadata(&scratch).unwrap().mode() & 0o777, expected);
         }
+    }
+
+    #[test]
+    fn a_link_that_another_user_could_have_planted_is_not_followed() {
+        let (scratch, victim) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        fs::write(&victim, "whole").unwrap();
+        fs::set_permissions(&scratch, Permissions::from_mode(0o777)).unwrap();
+        std::os::unix::fs::symlink(&victim, scratch.path().join("a.partial")).unwrap();
+        let written = StateDir::new(scratch.path()).write("a", &Note("x".into()));
+        assert!(matches!(written, Err(Error::Untrusted { .. })), "{written:?}");
+        assert_eq!(fs::read_to_string(&victim).unwrap(), "whole");
     }
 
     #[test]

@@ -1,9 +1,8 @@
 //! The steps after which traffic flows whatever happens to kube-proxy.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use proxyshift_dataplane::{Assessment, flows};
-use proxyshift_kernel::conntrack;
+use proxyshift_dataplane::Assessment;
 use proxyshift_model::{Frontend, KubeProxy, Mode, Observation, counted};
 
 use super::{Run, probes::tallied};
@@ -11,7 +10,9 @@ use crate::{
     Error, Served, affinity,
     carry::{self, Carried},
     drain, health,
+    keeper::Keeper,
     standby::{self, Options},
+    stuck,
     watch::process_of,
 };
 
@@ -20,7 +21,8 @@ impl Run<'_, '_> {
         self.finish_interrupted_slice()?;
         let observation = (self.node.observe)();
         self.copy_old_rules(&observation);
-        let released = self.start_serving()?;
+        self.write_standby()?;
+        let released = stuck::release_all(&self.served)?;
         let also = if released == 0 {
             String::new()
         } else {
@@ -31,36 +33,33 @@ impl Run<'_, '_> {
             .map(|()| format!("{}{also}{}", counted(self.served.frontends(), "frontend"), tallied(&results)))
     }
 
-    /// Gives the number of connections that had got stuck while nothing served.
-    fn start_serving(&mut self) -> Result<usize, Error> {
-        self.write_standby()?;
-        self.release_flows(&self.served.routes().map(|(frontend, _)| *frontend).collect())
-    }
-
-    pub(super) fn write_standby(&mut self) -> Result<(), Error> {
+    fn write_standby(&mut self) -> Result<(), Error> {
+        self.keeper = None;
         let responder =
             self.responder.as_ref().filter(|_| !self.served.health.is_empty()).and_then(|responder| {
                 responder.set(&self.served.health);
                 responder.port()
             });
-        let options = Options {
+        let mut options = Options {
             responder,
             masquerade_host: [self.journal.from, self.journal.to].contains(&Mode::Ipvs),
         };
         match standby::serve(&self.served, options) {
             // The redirect needs two modules that nothing else here does.
             Err(error) if responder.is_some() => {
-                standby::serve(&self.served, Options { responder: None, ..options })?;
+                options.responder = None;
+                standby::serve(&self.served, options)?;
                 self.responder = None;
                 self.caution(format!("health checks go unanswered while kube-proxy restarts ({error})"));
-                Ok(())
             }
-            result => result,
+            result => result?,
         }
+        self.keeper = Some(Keeper::start(self.served.clone(), options)?);
+        Ok(())
     }
 
     pub(super) fn carry(&mut self) -> Result<String, Error> {
-        let assessment = self.assess(&(self.node.observe)());
+        let assessment = self.node.assess(&(self.node.observe)());
         self.carry_from(&assessment)?;
         let report = &self.report;
         let lost =
@@ -99,16 +98,15 @@ impl Run<'_, '_> {
         }
     }
 
-    /// Keeps the standby in step with the old kube-proxy, and in the kernel.
+    /// Keeps the standby in step with the old kube-proxy.
     pub(super) fn follow(&mut self, observation: &Observation) -> Result<(), Error> {
-        let changed = self.copy_old_rules(observation);
-        if !standby::is_there(&self.served)? {
-            self.start_serving()?;
-        } else if changed.is_some() {
+        if let Some((assessment, frontends)) = self.copy_old_rules(observation) {
+            let was_flushed = !standby::is_there(&self.served)?;
             self.write_standby()?;
-        }
-        if let Some((assessment, frontends)) = changed {
-            self.release_flows(&frontends)?;
+            match was_flushed {
+                true => stuck::release_all(&self.served)?,
+                false => stuck::release(&self.served, &frontends)?,
+            };
             // A Service that was new to the standby has been served by IPVS until now.
             if self.journal.from == Mode::Ipvs && self.journal.failure.is_none() {
                 self.carry_from(&assessment)?;
@@ -122,7 +120,7 @@ impl Run<'_, '_> {
         let proxy = observation
             .proxy()
             .filter(|proxy| proxy.mode == self.journal.from && proxy.sync.latest() > self.followed)?;
-        let mut assessment = self.assess(observation);
+        let mut assessment = self.node.assess(observation);
         let next = Served::read(&mut assessment);
         // What was read counts only if no successor can have been wiping it meanwhile.
         let is_same = |now: &KubeProxy| (now.mode, process_of(now)) == (proxy.mode, process_of(proxy));
@@ -130,7 +128,10 @@ impl Run<'_, '_> {
             self.served.maps.iter().all(|(plane, _)| live.synced.contains(&plane.family))
         });
         (is_whole && (self.node.observe)().proxy().is_some_and(is_same)).then_some(())?;
-        self.followed = proxy.sync.latest();
+        // A rule that is not understood stays so until the next sync. A reading that failed is tried again.
+        if matches!(next, Ok(_) | Err(Error::Refused(_))) {
+            self.followed = proxy.sync.latest();
+        }
         let mut next = self.note_if_failed(next)?;
         if self.served.undo_mass_deletion(&mut next) {
             self.caution(
@@ -146,23 +147,10 @@ impl Run<'_, '_> {
         let changed: BTreeSet<Frontend> =
             all.filter(|frontend| self.served.route(frontend) != next.route(frontend)).collect();
         let is_news = next.maps != self.served.maps;
-        self.served = next;
+        self.served = Arc::new(next);
         self.journal.old_process = process_of(proxy);
         let saved = self.served.save(self.node.state);
         self.note_if_failed(saved);
         is_news.then_some((assessment, changed))
-    }
-
-    /// Deletes the entries that would keep a client from the standby's backends: untranslated
-    /// handshakes, and UDP flows to an endpoint that has gone.
-    fn release_flows(&self, frontends: &BTreeSet<Frontend>) -> Result<usize, Error> {
-        let local = flows::local_addresses(&proxyshift_kernel::links::read()?);
-        let stuck = flows::suspects(frontends, &local, |flow| {
-            let leads_to_backend = |frontend| {
-                self.served.route(&frontend).is_some_and(|route| route.backends().contains(&flow.backend()))
-            };
-            !flow.is_ipvs() && !flows::addressed(flow, &local).any(leads_to_backend)
-        })?;
-        Ok(conntrack::delete(&stuck)?)
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
-use proxyshift_model::{Declared, Family, Mode, Observation, ServiceMap, SyncState, counted};
+use proxyshift_model::{Declared, Family, Mode, ServiceMap, SyncState, counted};
 
 use super::{Run, probes::tallied};
 use crate::{
@@ -32,7 +32,7 @@ impl Run<'_, '_> {
             let observation = (self.node.observe)();
             let sync = observation.proxy().map(|proxy| proxy.sync.clone());
             syncs.insert(sync.as_ref().and_then(SyncState::latest));
-            let mut assessment = self.assess(&observation);
+            let mut assessment = self.node.assess(&observation);
             let decoded = decode_live(&mut assessment)?;
             let mut parity = self.parity(goal, &decoded, None, earlier.as_ref());
             if parity.wrong + parity.unconfirmed > 0
@@ -48,10 +48,8 @@ impl Run<'_, '_> {
                 break (assessment, decoded, parity);
             }
             (attempt, earlier) = (attempt + 1, Some(parity));
-            // Whatever flushed the new rules has flushed the standby too.
-            self.follow(&Observation::Absent)?;
             thread::sleep(BETWEEN_COMPARISONS);
-            self.check_abort()?;
+            self.check_course()?;
         };
         let mut summary = parity.to_string();
         // Back in the old mode there is nowhere else to go, and its rules are fresher than the standby.
@@ -161,6 +159,7 @@ impl Run<'_, '_> {
             return Err(Error::Failed(format!("kube-proxy no longer runs synced in {goal} mode")));
         }
         self.finish_interrupted_slice()?;
+        self.keeper = None;
         standby::remove()?;
         let (results, verdict) = self.probe(&format!("in {goal} mode"));
         let probed = tallied(&results);

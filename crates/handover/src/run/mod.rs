@@ -8,11 +8,11 @@ mod restart;
 
 use std::{
     collections::BTreeSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
-use proxyshift_dataplane::Assessment;
 use proxyshift_model::{Mode, Observation, Phase};
 use proxyshift_state::Lock;
 
@@ -22,6 +22,7 @@ use crate::{
     bystanders, felix,
     health::Responder,
     journal::{History, Journal},
+    keeper::Keeper,
     watch::ProcessId,
 };
 
@@ -31,7 +32,9 @@ pub(crate) struct Run<'a, 'l> {
     node: Handover<'a>,
     lock: &'l Lock,
     journal: Journal,
-    served: Served,
+    served: Arc<Served>,
+    /// While the standby should be there.
+    keeper: Option<Keeper>,
     report: Report,
     responder: Option<Responder>,
     bystanders: Option<bystanders::Guard>,
@@ -53,7 +56,8 @@ impl<'a, 'l> Run<'a, 'l> {
             node,
             lock,
             journal,
-            served,
+            served: Arc::new(served),
+            keeper: None,
             report,
             responder,
             bystanders: None,
@@ -81,6 +85,7 @@ impl<'a, 'l> Run<'a, 'l> {
             self.journal.failure = Some(reason);
             result = self.travel(false);
         }
+        self.keeper = None;
         self.stop_guarding_bystanders();
         let observation = (self.node.observe)();
         if let Some(configured) = observation.proxy().and_then(|proxy| proxy.configured.as_ref())
@@ -154,7 +159,7 @@ impl<'a, 'l> Run<'a, 'l> {
 
     fn take(&mut self, step: Step, goal: Mode, other: Mode) -> Result<(), Error> {
         if step < Step::Tidy {
-            self.check_abort()?;
+            self.check_course()?;
         }
         self.journal.step = step;
         self.record()?;
@@ -200,34 +205,19 @@ impl<'a, 'l> Run<'a, 'l> {
         }
     }
 
-    fn check_abort(&self) -> Result<(), Error> {
-        if self.node.is_abort_asked() && self.journal.failure.is_none() {
-            Err(Error::Aborted)
-        } else {
-            Ok(())
+    /// Fails if the node has to turn back. On the way back there is nowhere to turn.
+    fn check_course(&mut self) -> Result<(), Error> {
+        let kept = self.keeper.as_mut().map_or(Ok(()), Keeper::check);
+        if self.journal.failure.is_some() {
+            self.note_if_failed(kept);
+            return Ok(());
         }
-    }
-
-    fn assess(&self, observation: &Observation) -> Assessment {
-        Assessment::of(
-            proxyshift_kernel::Snapshot::read(self.node.host_root, &proxyshift_dataplane::Summary),
-            observation,
-            &[],
-        )
+        if self.node.is_abort_asked() { Err(Error::Aborted) } else { kept }
     }
 
     /// Whether kube-proxy has synced, in `mode`, every family that the standby serves.
     fn is_synced(&self, observation: &Observation, mode: Mode) -> bool {
-        let families = || self.served.maps.iter().map(|(plane, _)| plane.family);
-        let claims = |proxy: &proxyshift_model::KubeProxy| {
-            proxy.mode == mode
-                && proxy.sync.latest().is_some()
-                && families().all(|family| proxy.sync.last(family).is_some())
-        };
-        observation.proxy().is_some_and(claims)
-            && self.assess(observation).live.is_some_and(|live| {
-                !live.synced.is_empty() && families().all(|family| live.synced.contains(&family))
-            })
+        self.node.is_synced(observation, mode, &self.served.families())
     }
 
     fn stop_guarding_bystanders(&mut self) {

@@ -10,7 +10,7 @@ use nix::{
     unistd::Pid,
 };
 use proxyshift_cleanup::{Cleaner, Selection};
-use proxyshift_model::{Mode, Observation, counted};
+use proxyshift_model::{Family, Mode, Observation, counted};
 
 use super::{POLL, Run};
 use crate::{
@@ -123,8 +123,8 @@ impl Run<'_, '_> {
         }
     }
 
-    fn keep_waiting(&self, wait: &mut Wait) -> Result<(), Error> {
-        self.check_abort()?;
+    fn keep_waiting(&mut self, wait: &mut Wait) -> Result<(), Error> {
+        self.check_course()?;
         if wait.announce_at.take_if(|moment| Instant::now() > *moment).is_some() {
             (self.node.on_event)(Event::Notice(&format!(
                 "Waiting up to {} for {}. The standby serves meanwhile.",
@@ -182,8 +182,7 @@ impl Run<'_, '_> {
                 let took = self.old_seen.take().map(|seen| seen.elapsed().as_secs_f64());
                 self.report.first_sync_seconds =
                     self.report.first_sync_seconds.or(took.filter(|_| self.journal.failure.is_none()));
-                let families: Vec<&str> =
-                    self.served.maps.iter().map(|(plane, _)| plane.family.as_str()).collect();
+                let families = Vec::from_iter(self.served.families().into_iter().map(Family::as_str));
                 return Ok(format!(
                     "{goal} mode has synced {}",
                     if families.is_empty() { "with no Services".to_owned() } else { families.join(" and ") }
@@ -198,15 +197,12 @@ impl Run<'_, '_> {
                 return Err(Error::Failed(reason));
             }
             self.keep_waiting(&mut wait)?;
-            // A long sync needs the CPU more than we need to see its end. A flushed standby cannot wait.
-            let next_look = Instant::now() + (start.elapsed() / 20).min(Duration::from_secs(1));
-            loop {
-                self.follow(&Observation::Absent)?;
-                thread::sleep(2 * POLL);
-                if Instant::now() >= next_look {
-                    break;
-                }
+            // Someone else may have restarted kube-proxy in the old mode, with the switch still to come.
+            if self.journal.failure.is_none() {
+                self.follow(&observation)?;
             }
+            // A long sync needs the CPU more than we need to see its end.
+            thread::sleep((start.elapsed() / 20).clamp(2 * POLL, Duration::from_secs(1)));
         }
     }
 

@@ -89,13 +89,19 @@ pub(crate) fn serve(served: &Served, options: Options) -> Result<(), Error> {
     Ok(connection.commit(&mut batch.seal(), None)?)
 }
 
+/// Those in which the kernel has a standby.
+pub(crate) fn families() -> Result<Vec<Family>, Error> {
+    let (mut connection, mut families) = (Connection::open()?, Vec::new());
+    for family in Family::ALL {
+        families.extend(connection.table(&table_id(family))?.map(|_| family));
+    }
+    Ok(families)
+}
+
 /// False once something has flushed it.
 pub(crate) fn is_there(served: &Served) -> Result<bool, Error> {
-    let mut connection = Connection::open()?;
-    served
-        .maps
-        .iter()
-        .try_fold(true, |all, (plane, _)| Ok(all && connection.table(&table_id(plane.family))?.is_some()))
+    let present = families()?;
+    Ok(served.families().iter().all(|family| present.contains(family)))
 }
 
 pub(crate) fn remove() -> Result<(), Error> {

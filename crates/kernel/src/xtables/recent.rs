@@ -26,6 +26,7 @@ fn entry(line: &str) -> Option<(IpAddr, u64)> {
 
 /// Notes an address as seen now.
 pub fn add(list: &str, address: IpAddr) -> Result<(), Error> {
+    proxyshift_crash_points::before("add to a recent list");
     let write =
         |path| fs::File::options().write(true).open(path)?.write_all(format!("+{address}\n").as_bytes());
     write(path(list)?).map_err(|cause| Error::io(format!("add to the recent list {list}"), &cause))
