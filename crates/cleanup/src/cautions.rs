@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use proxyshift_dataplane::{Assessment, Object, Plane, routes};
-use proxyshift_model::{Family, ServiceMap, counted};
+use proxyshift_model::{Family, Mode, ServiceMap, counted};
 
 use crate::Plan;
 
@@ -19,7 +19,7 @@ pub(crate) fn find(assessment: &Assessment, plan: &Plan) -> Vec<String> {
                 .iter()
                 .any(|frontend| frontend.ip().is_none() && plan.frontends.contains(frontend))
         };
-        if live.is_some_and(has_node_ports) {
+        if old.mode != Mode::Ipvs && live.is_some_and(has_node_ports) {
             cautions
                 .extend(after.as_ref().and_then(|after| node_ports(assessment, old.family, &before, after)));
         }

@@ -62,7 +62,8 @@ impl Plan {
             });
         }
         plan.remove.sort_by_key(|removal| stage(removal.object.kind()));
-        plan.frontends = plan.planes().into_iter().flat_map(|plane| assessment.frontends(plane)).collect();
+        let in_rules = plan.planes().into_iter().filter(|plane| plane.mode != Mode::Ipvs);
+        plan.frontends = in_rules.flat_map(|plane| assessment.frontends(plane)).collect();
         let listeners: Vec<_> = plan.listeners().collect();
         plan.frontends.extend(listeners.into_iter().filter_map(|listener| match listener {
             Listener::Address(protocol, address) => Some(Frontend::at(address, protocol)),
@@ -72,10 +73,9 @@ impl Plan {
         plan
     }
 
-    /// The planes of iptables and nftables modes that lose objects.
+    /// The planes that lose rules.
     pub(crate) fn planes(&self) -> BTreeSet<Plane> {
-        let in_rules = self.remove.iter().filter(|removal| removal.mode != Mode::Ipvs);
-        in_rules
+        (self.remove.iter())
             .filter_map(|Removal { mode, object }| {
                 Some(Plane { mode: *mode, backend: object.table()?.backend, family: object.family()? })
             })

@@ -1,4 +1,5 @@
-//! The names that kube-proxy gives its objects, in every release since 1.9.
+//! The names that kube-proxy gives its objects in its three modes, in every release since 1.9. Those of the
+//! former userspace mode are left out, as EdgeMesh still uses them.
 //!
 //! `KUBE-` alone proves nothing: the kubelet, kube-router, kube-vip and CRI-O use it too.
 
@@ -34,7 +35,7 @@ pub fn chain(table: &TableId, name: &str) -> Option<Maker> {
         }
         ("nat" | "filter", "NODEPORTS") | ("filter", "SERVICES" | "EXTERNAL-SERVICES") => IPTABLES,
         ("nat" | "filter" | "mangle", "PROXY-CANARY") => IPTABLES,
-        ("nat" | "filter", "NODE-PORT") | ("nat", "LOAD-BALANCER" | "FIREWALL") => IPVS,
+        ("nat" | "filter", "NODE-PORT") | ("nat", "LOAD-BALANCER" | "FIREWALL" | "FIRE-WALL") => IPVS,
         ("filter", "SOURCE-RANGES-FIREWALL" | "IPVS-FILTER" | "IPVS-OUT-FILTER") => IPVS,
         ("nat", name) if is_hashed(name) => IPTABLES,
         _ => return None,

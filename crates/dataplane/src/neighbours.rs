@@ -24,45 +24,58 @@ const fn names(owner: Neighbour, [chains, tables, ipsets, links]: [&'static str;
     Names { owner, chains, tables, ipsets, links }
 }
 
-const KNOWN: [Names; 22] = [
+const KNOWN: [Names; 27] = [
     names(
         Neighbour::KUBELET,
         ["KUBE-FIREWALL KUBE-IPTABLES-HINT KUBE-KUBELET-CANARY KUBE-MARK-DROP", "", "", ""],
     ),
     names(
         Neighbour::CALICO,
-        ["cali-*", "calico calico-arp", "cali40* cali60*", "vxlan.calico vxlan-v6.calico bpfin.cali"],
+        [
+            "cali-*",
+            "calico calico-arp",
+            "cali40* cali60* cali4t* cali6t*",
+            "vxlan.calico vxlan-v6.calico bpfin.cali bpfout.cali wireguard.cali wg-v6.cali",
+        ],
     ),
     names(Neighbour::CILIUM, ["CILIUM_* OLD_CILIUM_*", "", "cilium_*", "cilium_*"]),
-    names(Neighbour::FLANNEL, ["FLANNEL-*", "flannel-ipv4 flannel-ipv6", "", "flannel.* flannel-*"]),
+    names(Neighbour::FLANNEL, ["FLANNEL-*", "flannel-ipv4 flannel-ipv6", "", "flannel.* flannel-* flannel0"]),
     names(
         Neighbour::KUBE_ROUTER,
         [
             "KUBE-ROUTER-* KUBE-NWPLCY-* KUBE-POD-FW-*",
             "kube-router-*",
             "KUBE-SRC-* KUBE-DST-* kube-router-* inet6:KUBE-* inet6:kube-router-*",
-            "kube-bridge kube-dummy-if",
+            "kube-bridge kube-dummy-if kube-tunnel-*",
         ],
     ),
     names(Neighbour::AWS_VPC_CNI, ["AWS-SNAT-CHAIN-* AWS-CONNMARK-CHAIN-*", "aws-cni", "", ""]),
     names(Neighbour("Azure NPM"), ["AZURE-NPM*", "", "azure-npm-*", ""]),
     names(Neighbour("ip-masq-agent"), ["IP-MASQ IP-MASQ-AGENT", "", "", ""]),
-    names(Neighbour("Antrea"), ["ANTREA-*", "antrea", "ANTREA-*", "antrea-*"]),
+    names(
+        Neighbour("Antrea"),
+        ["ANTREA-*", "antrea", "ANTREA-* CLUSTER-NODE-IP* LOCAL-FLEXIBLE-IPAM-POD-IP*", "antrea-*"],
+    ),
+    names(Neighbour("OVN-Kubernetes"), ["OVN-KUBE-*", "ovn-kubernetes", "", "ovn-k8s-mp*"]),
+    names(Neighbour::KUBE_OVN, ["OVN-*", "", "ovn40* ovn60*", "ovn0"]),
+    names(Neighbour("Weave Net"), ["WEAVE WEAVE-*", "", "weave-*", "weave vethwe*"]),
+    names(Neighbour("Azure CNI"), ["SWIFT SWIFT-* AZURECNI*", "", "", ""]),
+    names(Neighbour("lvscare"), ["VIRTUAL-*", "", "VIRTUAL-IP", ""]),
     names(Neighbour("kube-vip"), ["KUBE-VIP-*", "kube_vip_*", "", ""]),
     names(Neighbour("k0s"), ["", "", "", "dummyvip0"]),
     names(Neighbour::NODE_LOCAL_DNS, ["", "", "", "nodelocaldns"]),
-    names(Neighbour("portmap"), ["CNI-HOSTPORT-* CNI-DN-*", "cni_hostport", "", ""]),
+    names(Neighbour("portmap"), ["CNI-HOSTPORT-* CNI-DN-* CNI-SN-*", "cni_hostport", "", ""]),
     names(Neighbour("CNI plugins"), ["CNI-*", "cni_plugins_*", "", ""]),
     names(Neighbour("CRI-O"), ["KUBE-HOSTPORTS KUBE-HP-* CRIO-*", "crio-hostports", "", ""]),
     names(Neighbour("Istio"), ["ISTIO_*", "istio-*", "istio-*", ""]),
-    names(Neighbour("Docker"), ["DOCKER DOCKER-*", "docker-bridges", "docker-*", "docker0"]),
+    names(Neighbour("Docker"), ["DOCKER DOCKER-*", "docker-bridges", "docker-*", "docker0 docker_gwbridge"]),
     names(
         Neighbour::FIREWALLD,
-        ["INPUT_* FORWARD_* OUTPUT_* PREROUTING_* POSTROUTING_*", "firewalld", "", ""],
+        ["INPUT_* FORWARD_* OUTPUT_* PREROUTING_* POSTROUTING_*", "firewalld firewalld_*", "", ""],
     ),
     names(Neighbour::UFW, ["ufw-* ufw6-*", "", "", ""]),
     names(Neighbour("Tailscale"), ["ts-input ts-forward ts-postrouting", "", "", "tailscale0"]),
-    names(Neighbour("Talos"), ["", "talos", "", "kubespan"]),
+    names(Neighbour("Talos"), ["", "talos", "", "kubespan siderolink"]),
     names(Neighbour::PROXYSHIFT, ["", "proxyshift proxyshift-*", "", ""]),
 ];
 
@@ -72,6 +85,7 @@ impl Neighbour {
     pub const CILIUM: Neighbour = Neighbour("Cilium");
     pub const FLANNEL: Neighbour = Neighbour("Flannel");
     pub const KUBE_ROUTER: Neighbour = Neighbour("kube-router");
+    pub const KUBE_OVN: Neighbour = Neighbour("Kube-OVN");
     pub const AWS_VPC_CNI: Neighbour = Neighbour("AWS VPC CNI");
     pub const NODE_LOCAL_DNS: Neighbour = Neighbour("NodeLocal DNSCache");
     pub const FIREWALLD: Neighbour = Neighbour("firewalld");

@@ -74,10 +74,11 @@ fn names_from_old_releases_go_too() {
     in_each_backend(|node| {
         node.sh(r#"iptables -t nat -N KUBE-SEP-AAAAAAAAAAAAAAAA; iptables -t nat -N KUBE-XLB-BBBBBBBBBBBBBBBB
                    iptables -t nat -A KUBE-XLB-BBBBBBBBBBBBBBBB -j KUBE-SEP-AAAAAAAAAAAAAAAA
-                   iptables -t nat -N KUBE-FIREWALL; ipset create KUBE-NODE-PORT-SCTP bitmap:port range 0-65535
+                   iptables -t nat -N KUBE-FIREWALL; iptables -t nat -N KUBE-FIRE-WALL
+                   ipset create KUBE-NODE-PORT-SCTP bitmap:port range 0-65535
                    iptables -N KUBE-SERVICES
                    iptables -A INPUT -m conntrack --ctstate NEW -m comment --comment "kubernetes service portals" -j KUBE-SERVICES"#);
-        node.proxyshift("cleanup --mode iptables,ipvs --apply").success().says("Removed 6 objects");
+        node.proxyshift("cleanup --mode iptables,ipvs --apply").success().says("Removed 7 objects");
         assert!(!node.dump().contains("KUBE-"), "{}", node.dump());
     });
 }
@@ -104,6 +105,17 @@ fn a_chain_that_a_neighbour_uses_stays_with_all_behind_it_but_is_unhooked() {
             "{left}"
         );
     });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_preview_says_that_a_kept_marker_would_lose_its_masquerading() {
+    for (mode, capture) in [("iptables", Capture::Iptables), ("ipvs", Capture::IpvsRules)] {
+        let node = Sandbox::new();
+        node.load(capture);
+        node.sh("iptables -t nat -N KUBE-HP-ABCDEFGHIJKLMNOP; iptables -t nat -A KUBE-HP-ABCDEFGHIJKLMNOP -j KUBE-MARK-MASQ");
+        node.proxyshift(&format!("cleanup --mode {mode}")).exits(1).says("masquerade on mark 0x4000");
+    }
 }
 
 #[test]

@@ -44,7 +44,8 @@ pub(super) fn check(facts: &Facts) -> Finding {
 }
 
 fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
-    let owner = Neighbour::of_chain(&table.id, chain).map_or(String::new(), |owner| format!("{owner}'s "));
+    let neighbour = Neighbour::of_chain(&table.id, chain);
+    let owner = neighbour.map_or(String::new(), |owner| format!("{owner}'s "));
     let evidence =
         [format!("{}, {owner}chain {}: `{rule}` uses {}", table.id, printable(chain), printable(used))];
     if used == MARKER {
@@ -67,6 +68,9 @@ fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
         ),
     };
     let fix = match rule.action.chain() {
+        _ if neighbour == Some(Neighbour::KUBE_OVN) => {
+            "# Kube-OVN writes that rule for as long as the set exists. Drain and reboot the node after the move.".into()
+        }
         Some(_) => delete_jumps(table, chain, used),
         None => format!("# Remove or replace that rule in {}.", table.id),
     };
