@@ -34,7 +34,9 @@ pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use period::period;
 pub use probe::{ProbeResult, ProbeStatus};
-pub use proxy::{ConfiguredMode, Form, KubeProxy, Observation, ProxyProcess, StoredConfig, SyncState};
+pub use proxy::{
+    ConfiguredMode, Form, KubeProxy, LONGEST_PORT_NAME, Observation, ProxyProcess, StoredConfig, SyncState,
+};
 pub use record::{ComparedSignal, Ended, Move, NodeRecord, Raised, Verification};
 pub use release::Release;
 pub use request::{Action, InvalidRequest, Request};

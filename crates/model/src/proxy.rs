@@ -5,6 +5,9 @@ use serde::Serialize;
 
 use crate::{Backend, Family, Mode, ProxyConfig, Release};
 
+/// nftables mode puts a Service port's name in a comment, and nft refuses a longer one.
+pub const LONGEST_PORT_NAME: usize = 128;
+
 /// What one look for this node's kube-proxy found.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Observation {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use proxyshift_cluster::{Error, Rest};
-use proxyshift_model::{Mode, ProxyConfig, counted};
+use proxyshift_model::{LONGEST_PORT_NAME, Mode, ProxyConfig, counted};
 use serde::Deserialize;
 
 use super::{
@@ -45,8 +45,6 @@ struct Spec {
 struct Port {
     name: String,
 }
-
-const LONGEST_COMMENT: usize = 128;
 
 #[derive(Default)]
 pub struct Services {
@@ -167,7 +165,7 @@ impl Services {
 
     fn take(&mut self, Object { metadata, mut spec }: Object) {
         let longest_port = std::mem::take(&mut spec.ports).iter().map(|port| port.name.len()).max();
-        spec.has_long_name = metadata.path().len() + 1 + longest_port.unwrap_or(0) > LONGEST_COMMENT;
+        spec.has_long_name = metadata.path().len() + 1 + longest_port.unwrap_or(0) > LONGEST_PORT_NAME;
         self.with_external_ips.extend((!spec.external_ips.is_empty()).then(|| metadata.path()));
         let is_anothers = metadata.labels.contains_key("service.kubernetes.io/service-proxy-name");
         if !is_anothers && spec.cluster_ip != "None" && spec.r#type != "ExternalName" {

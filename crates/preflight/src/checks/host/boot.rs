@@ -84,6 +84,7 @@ mod tests {
             (&[FLUSH, UNIT], false),
             (&[FLUSH, UNIT, ("run/systemd/units/invocation:nftables.service", "")], true),
             (&[FLUSH], true),
+            (&[file("#!/usr/sbin/nft -f\rflush ruleset\r")], true),
             (&[file("# flush ruleset\nflush table inet filter\nflush ruleset bridge")], false),
             (&[file("table t { comment \"a; flush ruleset; b\"; }")], false),
             (

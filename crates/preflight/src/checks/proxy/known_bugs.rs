@@ -1,13 +1,11 @@
 use std::collections::BTreeSet;
 
 use proxyshift_model::{
-    DetectLocal, Finding, KubeProxy, Mode, Protocol, ProxyConfig, Release, Severity, printable,
+    DetectLocal, Finding, KubeProxy, LONGEST_PORT_NAME, Mode, Protocol, ProxyConfig, Release, Severity,
+    printable,
 };
 
 use crate::{Facts, checks::host::reads_newer_sets, facts::traffic::localhost_proxy_is_on};
-
-/// nft refuses a longer one.
-const LONGEST_COMMENT: usize = 128;
 
 struct Bug {
     /// `None` for every mode.
@@ -167,7 +165,7 @@ fn long_names(facts: &Facts, release: Release) -> Option<Finding> {
         .flat_map(|table| ["KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES"].map(|chain| table.rules(chain)))
         .flatten()
         .filter_map(|rule| rule.comment.as_deref()?.split_once(' '))
-        .filter(|(name, _)| name.len() > LONGEST_COMMENT)
+        .filter(|(name, _)| name.len() > LONGEST_PORT_NAME)
         .collect();
     let fails_now = long.iter().any(|(_, remark)| remark.starts_with("has no "));
     let status = if fails_now { Severity::Block } else { LONG_NAMES.status };

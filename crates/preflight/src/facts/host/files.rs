@@ -55,7 +55,8 @@ pub(super) fn text(root: &ProcessView, path: &Path) -> Read<Option<String>> {
         return Ok(None);
     }
     let file = if_present(path, root.read(path))?;
-    Ok(file.map(|(bytes, _)| String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()))
+    let text = file.as_ref().map(|(bytes, _)| String::from_utf8_lossy(bytes));
+    Ok(text.map(|text| text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 /// The first document of a YAML or JSON file.

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::{Read, files};
 
 const USUAL_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+const PATH_KEY: &str = "staticPodPath";
 /// kubeadm's, and that of k3s, whose kubelet has no command line.
 const USUAL_DIRECTORIES: [&str; 2] =
     ["/etc/kubernetes/manifests", "/var/lib/rancher/k3s/agent/pod-manifests"];
@@ -60,8 +61,14 @@ fn configured_path(root: &ProcessView, arguments: &[String]) -> Read<Option<Path
         );
     }
     for config in configs.iter().rev() {
-        if let Some(path) = files::document(root, config)?.unwrap_or_default()["staticPodPath"].as_str() {
+        let settings = files::document(root, config)?.unwrap_or_default();
+        if let Some(path) = settings[PATH_KEY].as_str() {
             return Ok(config.parent().filter(|_| !path.is_empty()).map(|directory| directory.join(path)));
+        }
+        let mut keys = settings.as_object().into_iter().flat_map(|settings| settings.keys());
+        if let Some(key) = keys.find(|key| *key != PATH_KEY && key.trim().eq_ignore_ascii_case(PATH_KEY)) {
+            let cause = format!("the kubelet ignores \"{}\"; it takes {PATH_KEY}", key.escape_default());
+            return Err(files::unreadable(config, cause));
         }
     }
     Ok(None)
@@ -124,6 +131,17 @@ mod tests {
             let found: Vec<_> =
                 static_pods(&root, &arguments).into_iter().map(|pod| pod.unwrap().0).collect();
             assert_eq!(found, [Path::new(expected)], "{line}");
+        }
+    }
+
+    #[test]
+    fn a_key_that_only_looks_right_is_named() {
+        for (key, shown) in
+            [("staticPodPath\u{a0}", "staticPodPath\\u{a0}"), ("StaticPodPath", "StaticPodPath")]
+        {
+            let root = root_with(&[("var/lib/kubelet/config.yaml", &format!("{key}: /usual"))]);
+            let problem = configured_path(&ProcessView::of_root(root.path()).unwrap(), &[]).unwrap_err();
+            assert!(problem.contains(&format!("ignores \"{shown}\"")), "{problem}");
         }
     }
 }
