@@ -28,10 +28,6 @@ lint:
     cargo clippy --workspace --all-targets -- -D warnings
     git ls-files -z '*.sh' .ci/run fuzz/run | xargs -0 shellcheck
 
-# Lint the GitHub workflows; needs actionlint
-workflows:
-    actionlint
-
 # Check the dependencies' licences, sources and advisories
 deny *checks:
     cargo deny check {{ checks }}

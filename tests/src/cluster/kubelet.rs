@@ -41,7 +41,7 @@ impl<'a> Kubelet<'a> {
     #[track_caller]
     pub fn proxyshift(&mut self, args: &str) -> Output {
         if self.running.is_empty() {
-            // A kube-proxy that starts on a busy machine has been seen to miss the zone that its Node already had.
+            // kube-proxy 1.34 can miss the zone that its Node has at its start, and then learns only of a change.
             for zone in ["elsewhere", "here"] {
                 let labels = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone}}});
                 self.lab.api.patch(&format!("/api/v1/nodes/{NODE_NAME}"), labels);

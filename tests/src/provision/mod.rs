@@ -1,5 +1,6 @@
 //! Finds or installs the programs that the lab runs.
 
+mod actionlint;
 mod cache;
 mod debian;
 mod download;
@@ -15,6 +16,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+pub use actionlint::actionlint;
 use anyhow::{Context, Result, ensure};
 pub(crate) use cache::Cache;
 pub(crate) use download::go_arch;

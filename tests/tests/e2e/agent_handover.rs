@@ -7,6 +7,7 @@ use crate::{
     agent_support::*,
     handover::{Clients, assert_settled},
     handover_faults::serving_in_iptables_mode,
+    scenes::overlong_service,
 };
 
 #[track_caller]
@@ -14,15 +15,6 @@ fn ends(lab: &Lab, request: &str, phase: &str, words: &str) -> serde_json::Value
     let done = lab.api.ask_agent(request);
     assert!(done["phase"] == phase && done["message"].as_str().unwrap().contains(words), "{done:#}");
     done
-}
-
-#[track_caller]
-fn shows(lab: &Lab, request: &str, step: &str, words: &str) {
-    eventually(&format!("{request} is at {step} and says \"{words}\""), || {
-        let now = status(lab);
-        assert!(now["request"] != request || now["phase"] == "Running", "{now:#}");
-        now["request"] == request && now["step"] == step && now["message"].as_str().unwrap().contains(words)
-    });
 }
 
 fn arm(lab: &Lab, request: &str) {
@@ -168,4 +160,22 @@ fn an_armed_node_is_aborted_at_once_and_outlives_its_agent_and_the_api() {
         "{done:#}"
     );
     clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root: cargo lab test"]
+fn a_move_that_a_reboot_cut_short_succeeds_only_with_a_sync() {
+    let lab = serving_in_iptables_mode();
+    let pod = deploy(&lab);
+    let agent = start(&pod, "");
+    arm(&lab, "migrate");
+    agent.kill();
+
+    // As a reboot leaves it: no standby and no journal, and kube-proxy starting in the new mode.
+    lab.proxyshift("abort").success();
+    lab.api.create([overlong_service()]);
+    lab.spawn_proxy(Proxy::mode("nftables"));
+    eventually("a sync has failed", || lab.proxy_log().contains("comment too long"));
+    let _agent = start(&pod, "--timeout 2s");
+    ends(&lab, "migrate", "Failed", "has not synced its Services in nftables mode");
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
-use proxyshift_lab::{Api, Host, Lab, NODE_NAME, Process, Response, eventually};
+use proxyshift_lab::{Api, Host, Lab, NODE_NAME, Output, Process, Response, eventually};
 use serde_json::{Value, json};
 
 pub const MANIFEST: &str = include_str!("../../../deploy/proxyshift.yaml");
@@ -98,6 +98,15 @@ pub fn start(host: &Host, arguments: &str) -> Process {
     agent
 }
 
+pub fn spawn_plugin(lab: &Lab, args: &str) -> Process {
+    lab.ext.spawn(&format!(r#"exec "$(dirname "$(readlink -f bin/proxyshift)")/kubectl-proxyshift" {args}"#))
+}
+
+#[track_caller]
+pub fn plugin(lab: &Lab, args: &str) -> Output {
+    spawn_plugin(lab, args).wait()
+}
+
 pub fn code(host: &Host, page: &str) -> Option<u16> {
     host.http_get(&format!("http://127.0.0.1:19249/{page}")).map(|(code, _)| code)
 }
@@ -122,6 +131,16 @@ pub fn total(series: &Series, prefix: &str) -> f64 {
 
 pub fn status(lab: &Lab) -> Value {
     lab.api.annotation(STATUS).map_or(Value::Null, |text| serde_json::from_str(&text).unwrap())
+}
+
+/// Waits until the running `request` is at `step` and says `words`, and gives all that it says.
+#[track_caller]
+pub fn shows(lab: &Lab, request: &str, step: &str, words: &str) -> String {
+    eventually(&format!("{request} is at {step} and says \"{words}\""), || {
+        let now = Some(status(lab)).filter(|now| now["request"] == request)?;
+        assert_eq!(now["phase"], "Running", "{now:#}");
+        now["message"].as_str().filter(|text| now["step"] == step && text.contains(words)).map(str::to_owned)
+    })
 }
 
 pub fn mode_label(lab: &Lab) -> Value {

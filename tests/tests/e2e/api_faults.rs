@@ -32,16 +32,6 @@ fn slot_holder(lab: &Lab) -> Value {
     lab.api.get(SLOT)["spec"]["holderIdentity"].clone()
 }
 
-/// Waits until the running `request` is at `step` and says `words`, and gives all that it says.
-#[track_caller]
-fn shows(lab: &Lab, request: &str, step: &str, words: &str) -> String {
-    eventually(&format!("{request} is at {step} and says \"{words}\""), || {
-        let now = Some(status(lab)).filter(|now| now["request"] == request)?;
-        assert_eq!(now["phase"], "Running", "{now:#}");
-        now["message"].as_str().filter(|text| now["step"] == step && text.contains(words)).map(str::to_owned)
-    })
-}
-
 #[track_caller]
 fn has_run(lab: &Lab, requests: &[&str]) {
     let expected: Vec<_> = requests.iter().map(|request| format!("Succeeded {request}")).collect();

@@ -1,9 +1,9 @@
 //! The plugin's two read-only commands, against a real API server.
 
-use proxyshift_lab::{Lab, Output, Proxy, Service, eventually};
+use proxyshift_lab::{Lab, Proxy, Service, eventually};
 use serde_json::{Value, json};
 
-use crate::agent_support::{deploy, start};
+use crate::agent_support::{deploy, plugin, start};
 
 /// No request matches the webhooks' rule, so none is ever called.
 const CLUSTER: &str = r#"
@@ -66,10 +66,6 @@ items:
   metadata: {name: v1beta1.metrics.k8s.io}
   spec: {group: metrics.k8s.io, version: v1beta1, groupPriorityMinimum: 1, versionPriority: 1, service: {namespace: default, name: gone}}
 "#;
-
-fn plugin(lab: &Lab, args: &str) -> Output {
-    lab.try_sh(&format!(r#"exec "$(dirname "$(readlink -f bin/proxyshift)")/kubectl-proxyshift" {args}"#))
-}
 
 fn checks(context: &Value) -> Vec<&Value> {
     ["checks", "checklist"].iter().flat_map(|list| context[list].as_array().unwrap()).collect()

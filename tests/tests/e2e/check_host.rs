@@ -5,7 +5,7 @@ use std::time::Duration;
 use proxyshift_lab::{Host, Lab, Pod, Proxy, Sandbox, Service, eventually, tcp};
 use serde_json::Value;
 
-use crate::scenes::expect_finding;
+use crate::scenes::{answers, expect_finding};
 
 /// The host's files are those in the lab's directory `root`.
 #[track_caller]
@@ -26,10 +26,6 @@ fn serving(mode: &str) -> Lab {
     lab
 }
 
-fn answers(lab: &Lab, seconds: u64) -> bool {
-    lab.client.ask(tcp("10.96.0.100:80").timeout(Duration::from_secs(seconds))).answered()
-}
-
 #[test]
 #[ignore = "needs root: cargo lab test"]
 fn without_a_working_nft_the_stock_switch_takes_services_down() {
@@ -39,13 +35,13 @@ fn without_a_working_nft_the_stock_switch_takes_services_down() {
     }
     lab.start_proxy(Proxy::mode("iptables").breaking("nft"));
     expect(&lab, "nft-version", "block");
-    assert!(answers(&lab, 10));
+    assert!(answers(&lab.client, "10.96.0.100:80", 10));
 
     lab.spawn_proxy(Proxy::mode("nftables").breaking("nft"));
     eventually("kube-proxy has given up", || lab.proxy_pid().is_none());
-    assert!(!answers(&lab, 1));
+    assert!(!answers(&lab.client, "10.96.0.100:80", 1));
     lab.start_proxy(Proxy::mode("nftables"));
-    assert!(answers(&lab, 10));
+    assert!(answers(&lab.client, "10.96.0.100:80", 10));
 }
 
 #[test]
@@ -62,14 +58,14 @@ fn flush_ruleset_takes_services_down_and_the_fix_does_not() {
     let finding = expect(&lab, "neighbours", "warn");
 
     lab.start_proxy(Proxy::mode("nftables"));
-    assert!(answers(&lab, 10));
+    assert!(answers(&lab.client, "10.96.0.100:80", 10));
     lab.sh("nft -f root/etc/nftables.conf");
-    assert!(!answers(&lab, 1));
+    assert!(!answers(&lab.client, "10.96.0.100:80", 1));
 
     apply_fix(&lab, &finding);
     lab.start_proxy(Proxy::mode("nftables"));
     lab.sh("nft -f root/etc/nftables.conf; nft -f root/etc/nftables.conf");
-    assert!(answers(&lab, 10));
+    assert!(answers(&lab.client, "10.96.0.100:80", 10));
     assert_eq!(lab.sh("nft list table inet filter").matches("counter").count(), 1);
     expect(&lab, "neighbours", "pass");
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use proxyshift_lab::{Backend, Host, Lab, Pod, Proxy, Service, eventually, tcp};
+use proxyshift_lab::{Backend, Lab, Pod, Proxy, Service, eventually, tcp};
 use serde_json::{Value, json};
 
-use crate::scenes::expect;
+use crate::scenes::{answers, expect};
 
 /// The host's files are the lab's own, so that this machine's play no part.
 fn check(lab: &Lab, target: &str) -> Value {
@@ -15,10 +15,6 @@ fn check(lab: &Lab, target: &str) -> Value {
 
 fn fix(finding: &Value) -> &str {
     finding["fix"].as_str().unwrap()
-}
-
-fn answers(client: &Host, to: &str) -> bool {
-    client.ask(tcp(to).timeout(Duration::from_secs(2))).answered()
 }
 
 fn web() -> Service {
@@ -38,7 +34,7 @@ fn a_plain_node_is_ready_in_every_direction() {
         assert_eq!(report["verdict"], "blocked");
         for mode in modes {
             lab.start_proxy(Proxy::mode(mode).backend(backend));
-            assert!(answers(&lab.ext, "192.168.50.10:30080"));
+            assert!(answers(&lab.ext, "192.168.50.10:30080", 2));
             for target in ["iptables", "nftables"] {
                 let report = check(&lab, target);
                 assert_eq!(report["verdict"], "ready", "{mode} to {target}: {report:#}");
@@ -78,9 +74,9 @@ fn what_is_predicted_breaks_and_the_printed_fixes_save_it() {
     lab.a.sh("iptables -A INPUT -s 10.244.0.2 -j REJECT");
     let works = || {
         [
-            answers(&lab, &mirror()),
-            answers(&lab.ext, "192.168.60.10:30080"),
-            answers(&lab.client, "10.96.0.12:80"),
+            answers(&lab, &mirror(), 2),
+            answers(&lab.ext, "192.168.60.10:30080", 2),
+            answers(&lab.client, "10.96.0.12:80", 2),
         ]
     };
     assert_eq!(works(), [true; 3]);
@@ -117,11 +113,11 @@ fn an_interface_prefix_stops_only_the_releases_said_to_have_the_bug() {
     expect(&check(&lab, "nftables"), "known-bugs", "block");
     lab.spawn_proxy(Proxy::mode("nftables").config(config).release("1.33.4"));
     eventually("a sync has failed", || lab.proxy_log().contains("nftables sync failed"));
-    assert!(!answers(&lab.client, "10.96.0.12:80"));
+    assert!(!answers(&lab.client, "10.96.0.12:80", 2));
 
     lab.start_proxy(Proxy::mode("nftables").config(config));
     expect(&check(&lab, "nftables"), "known-bugs", "pass");
-    assert!(answers(&lab.client, "10.96.0.12:80"));
+    assert!(answers(&lab.client, "10.96.0.12:80", 2));
 }
 
 #[test]

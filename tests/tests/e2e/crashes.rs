@@ -96,15 +96,16 @@ impl Way {
         Way { command, modes, points, unseen }
     }
 
-    /// Gives the mode that the node ends in.
-    fn crash(&mut self, lab: &Lab, point: &str, undo: Option<&str>) -> &'static str {
+    /// Gives the mode that the node ends in. `undo` holds the commands for an unfinished handover, and for one
+    /// that had not begun.
+    fn crash(&mut self, lab: &Lab, point: &str, undo: Option<[&str; 2]>) -> &'static str {
         let is_killed = lab.kill_at(point, &self.command);
         let unfinished = interrupted(lab).filter(|text| text.contains("handover"));
         assert!(unfinished.is_some() || !lab.sh("nft list tables").contains("proxyshift"));
         self.unseen.retain(|step| !unfinished.iter().any(|text| text.contains(&format!("at step {step},"))));
         let has_arrived = unfinished.is_none() && (!is_killed || running(lab) == self.modes[1]);
         let (then, mode) = match undo.filter(|_| !has_arrived) {
-            Some(undo) => (undo, self.modes[0]),
+            Some(undo) => (undo[usize::from(unfinished.is_none())], self.modes[0]),
             None => (self.command.as_str(), self.modes[1]),
         };
         lab.proxyshift(then).success();
@@ -127,7 +128,8 @@ fn a_killed_migrate_or_rollback_is_finished_or_undone() {
         Way::learn(&lab, format!("migrate {exec}"), ["iptables", "nftables"]),
         Way::learn(&lab, format!("rollback {exec}"), ["nftables", "iptables"]),
     ];
-    let abort = format!("abort {exec}");
+    let (abort, rollback) = (format!("abort {exec}"), format!("rollback {exec}"));
+    let mut undoes_migrate = [&rollback, &abort].into_iter().cycle();
     // Undoing and finishing take turns, so that the node goes to and fro with no move wasted.
     let mut due = [0, 1].map(|way| {
         let turns = ways[way].points.iter().enumerate().flat_map(move |(n, point)| {
@@ -141,7 +143,11 @@ fn a_killed_migrate_or_rollback_is_finished_or_undone() {
         let index = usize::from(mode == "nftables");
         let way = &mut ways[index];
         mode = match due[index].pop() {
-            Some((point, undo)) => way.crash(&lab, &point, undo.then_some(&abort)),
+            Some((point, false)) => way.crash(&lab, &point, None),
+            Some((point, true)) => {
+                let undo = if index == 0 { undoes_migrate.next().unwrap() } else { &abort };
+                way.crash(&lab, &point, Some([undo, &abort]))
+            }
             None => way.crash(&lab, "no point", None),
         };
     }
@@ -176,7 +182,7 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
             let _flows = traffic();
             let mut all = lab.crash_points(arm);
             all.truncate(all.iter().rposition(|point| point.contains("handover.flows")).unwrap() + 1);
-            all.into_iter().skip_while(|point| !point.contains("handover-flows")).collect()
+            all
         }
     };
     for point in points {

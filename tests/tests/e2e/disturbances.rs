@@ -11,6 +11,7 @@ use proxyshift_lab::{Backend, Lab, Pod, Proxy, Service, Signal, Traffic, eventua
 use crate::{
     handover::{Clients, assert_settled, services},
     handover_faults::{arm, serving_in_iptables_mode, switch},
+    scenes::overlong_service,
 };
 
 /// Raises its flag however the scope ends.
@@ -60,7 +61,9 @@ fn services_and_a_neighbours_rules_change_throughout() {
     });
     lab.write("stop", "");
     neighbour.wait().success();
-    assert_eq!(lab.sh("nft list table ip busy | grep -c counter"), lab.sh("cat sent"));
+    let sent = lab.sh("cat sent");
+    assert!(sent.trim().parse::<u32>().unwrap() >= 50, "{sent}");
+    assert_eq!(lab.sh("nft list table ip busy | grep -c counter"), sent);
     clients.lost_nothing();
 }
 
@@ -75,8 +78,10 @@ fn a_flushed_ruleset_a_restart_by_someone_else_and_a_held_xtables_lock_break_no_
 
     let migration = arm(&lab, "");
     lab.start_proxy(legacy());
-    assert!(migration.is_running(), "{}", migration.stdout());
-
+    lab.api.create([Service::new("late", "10.96.0.50", &[Pod::A])]);
+    eventually("the standby follows the new process", || {
+        lab.sh("nft list table ip proxyshift").contains("10.96.0.50")
+    });
     clients.lost_nothing();
 
     // Only the standby serves. While it is gone a NodePort refuses, and a handshake with a ClusterIP waits.
@@ -110,10 +115,13 @@ fn a_flushed_ruleset_a_restart_by_someone_else_and_a_held_xtables_lock_break_no_
             .code
             == 0
     });
+    lab.sh("nft delete table ip6 proxyshift");
+    eventually("the standby is back", || lab.sh("nft list tables").contains("ip6 proxyshift"));
+    assert!(!migration.stdout().contains("left for later"), "{}", migration.stdout());
     holder.kill();
     migration.wait().success();
     assert_settled(&lab, "nftables");
-    clients.lost_nothing();
+    clients.lost_at_most_datagrams(0);
 }
 
 #[test]
@@ -127,12 +135,17 @@ fn a_crash_loop_a_full_disk_and_a_torn_journal_each_end_in_one_mode() {
         assert_settled(&lab, "iptables");
     };
     let crashing = lab.restart_command(Proxy::mode("nftables").breaking("nft"));
-    fails(&format!("for n in 1 2 3 4 5; do {crashing}; sleep 0.3; done"), "in iptables mode as before");
+    fails(&format!("for n in 1 2 3 4 5; do {crashing}; sleep 0.3; done"), "ended: kube-proxy ");
 
     // First in the middle, and then from the start.
     let fill = "cat /dev/zero >state/ballast 2>/dev/null";
     fails(&format!("{fill}; {}", lab.restart_command(Proxy::mode("nftables"))), "No space left");
     let pid = lab.proxy_pid();
+    lab.sh("rm state/ballast");
+    let armed = arm(&lab, "");
+    lab.try_sh(fill);
+    lab.proxyshift("abort").success().says("turned back");
+    armed.wait().exits(1).says("aborted");
     lab.try_sh(&fill.replace('>', ">>"));
     fails("true", "No space left");
     assert_eq!(lab.proxy_pid(), pid);
@@ -144,7 +157,14 @@ fn a_crash_loop_a_full_disk_and_a_torn_journal_each_end_in_one_mode() {
     lab.sh("kube-proxy --cleanup; truncate -s 60 state/handover.journal; echo torn >state/cleanup.journal");
     lab.proxyshift("inspect").says("damaged");
     lab.proxyshift("abort").exits(3).says("goes on serving");
-    lab.start_proxy(Proxy::mode("nftables"));
+    lab.api.create([overlong_service()]);
+    lab.spawn_proxy(Proxy::mode("nftables"));
+    eventually("IPv6 alone has synced", || {
+        lab.proxyshift("inspect -o json").json()["kube_proxy"]["sync"]["ipv6"].is_string()
+    });
+    lab.proxyshift("abort").exits(3).says("goes on serving");
+    lab.api.delete_service(&"l".repeat(63));
+    lab.wait_for_proxy();
     lab.proxyshift("abort").success().says("Removing the standby");
     lab.proxyshift("cleanup --apply").success();
     assert_settled(&lab, "nftables");

@@ -1,14 +1,12 @@
 //! Failures that operators have reported, rebuilt on a real kernel. `docs/field-reports.md` lists them
 //! all, with those that other topics cover.
 
-use std::time::Duration;
-
 use proxyshift_lab::{
-    Backend, Capture, Host, Kernel, Lab, Pod, Port, Proxy, Sandbox, Service, Signal, eventually, is_long, tcp,
+    Backend, Capture, Host, Kernel, Lab, Pod, Port, Proxy, Sandbox, Service, Signal, eventually, is_long,
 };
 use serde_json::{Value, json};
 
-use crate::scenes::{expect_finding, finding, finding_in, is_kube_proxys, rules};
+use crate::scenes::{answers, expect_finding, finding, finding_in, is_kube_proxys, rules};
 
 /// So that this machine's files play no part.
 const OWN_ROOT: &str = "--host-root root";
@@ -36,10 +34,6 @@ fn expect(node: &Host, id: &str, status: &str, text: &str) -> Value {
     let found = expect_finding(node, OWN_ROOT, id, status);
     assert!(found.to_string().contains(text), "{text}: {found:#}");
     found
-}
-
-fn answers(from: &Host, to: &str, seconds: u64) -> bool {
-    from.ask(tcp(to).timeout(Duration::from_secs(seconds))).answered()
 }
 
 #[test]
@@ -176,7 +170,7 @@ fn a_newer_nfts_set_crashes_an_older_one(lab: &Lab) {
     // Not only a listing: any write to kube-proxy's own table, so no release of kube-proxy avoids it.
     let write = "ulimit -c 0; exec nft add element ip kube-proxy cluster-ips { 10.96.0.99 }";
     match lab.try_sh(write).code {
-        0 => println!("this machine's nft reads such a set"),
+        0 => assert!(!finding(lab, OWN_ROOT, "nft-version").to_string().contains("set names")),
         code => {
             assert_eq!(code, 128 + Signal::SIGSEGV as i32);
             expect(lab, "nft-version", "block", "set names");

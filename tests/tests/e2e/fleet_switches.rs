@@ -1,6 +1,6 @@
 //! The plugin with the other two switches, slots, and an agent that only observes.
 
-use proxyshift_lab::{Lab, NODE_NAME, Output, Process, Proxy, Service, eventually};
+use proxyshift_lab::{Lab, NODE_NAME, Process, Proxy, Service, eventually};
 use serde_json::{Value, json};
 
 use crate::agent_support::*;
@@ -18,15 +18,6 @@ fn start_and_report(lab: &Lab, options: &str) -> Process {
     let agent = start(&deploy(lab), options);
     eventually("the agent reports", || lab.api.annotation("proxyshift.dev/agent"));
     agent
-}
-
-fn spawn_plugin(lab: &Lab, args: &str) -> Process {
-    lab.ext.spawn(&format!(r#"exec "$(dirname "$(readlink -f bin/proxyshift)")/kubectl-proxyshift" {args}"#))
-}
-
-#[track_caller]
-fn plugin(lab: &Lab, args: &str) -> Output {
-    spawn_plugin(lab, args).wait()
 }
 
 #[track_caller]
@@ -89,9 +80,9 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
     give_expired_slot_to(&lab, "dead");
     lab.api.annotate(REQUEST, "migrate@queued");
     eventually("it waits", || {
-        status(&lab)["message"]
-            .as_str()
-            .is_some_and(|text| text.starts_with("Waiting for a slot, held by dead."))
+        status(&lab)["message"].as_str().is_some_and(|text| {
+            text.starts_with("Waiting for a slot, held by dead. dead has stopped renewing")
+        })
     });
     assert_eq!(lab.api.ask_agent("abort@queued")["phase"], "Succeeded");
     let first = spawn_plugin(&lab, &drained);

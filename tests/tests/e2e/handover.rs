@@ -11,7 +11,17 @@ use crate::scenes::{is_kube_proxys, rules};
 
 /// A pod, a process on the host, an outside client of a NodePort, a backend that calls its own
 /// Service, and a pod over IPv6. Each has busy, idle, streaming and half-closed connections.
-pub struct Clients(Vec<(&'static str, RunningTraffic)>);
+pub struct Clients {
+    running: Vec<(&'static str, RunningTraffic)>,
+    /// The pod, and its count at the start. The emulated node is slow enough to cause repeats by itself.
+    repeated_syns: Option<(Host, u64)>,
+}
+
+/// The kernel answers a SYN at once however busy the machine is, so each repeat is a gap in the rules.
+fn repeated_syns(host: &Host) -> u64 {
+    let line = host.sh("nstat -asz TcpExtTCPSynRetrans | tail -1");
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
 
 pub fn services() -> [Service; 3] {
     let sticky = json!({ "sessionAffinity": "ClientIP" });
@@ -24,7 +34,7 @@ pub fn services() -> [Service; 3] {
 
 impl Clients {
     pub fn start(lab: &Lab) -> Clients {
-        // A lost connection never comes back, so a long deadline misses none and spares a busy machine.
+        // A long deadline spares a busy machine. Shorter gaps show as repeated SYNs.
         let (new_per_second, each) = if lab.in_vm() { (2, 2) } else { (20, 4) };
         let shape = |to: Traffic| Traffic {
             new_per_second,
@@ -35,32 +45,43 @@ impl Clients {
             half_closed: 1,
             ..to
         };
-        Clients(
-            [
-                ("pod", &lab.client, Traffic::probe()),
-                ("host", lab.node(), Traffic::probe()),
-                ("outside", &lab.ext, Traffic::to("192.168.50.10:30080")),
-                ("hairpin", &lab.a, Traffic::to("10.96.0.100:80")),
-                ("IPv6", &lab.client, Traffic::to("[fd00:96::100]:80")),
-                ("IPv6 host", lab.node(), Traffic::to("[fd00:96::100]:80")),
-            ]
-            .into_iter()
-            .map(|(name, host, traffic)| (name, host.traffic(shape(traffic))))
-            .collect(),
-        )
+        let repeated_syns = (!lab.in_vm()).then(|| (lab.client.clone(), repeated_syns(&lab.client)));
+        let running = [
+            ("pod", &lab.client, Traffic::probe()),
+            ("host", lab.node(), Traffic::probe()),
+            ("outside", &lab.ext, Traffic::to("192.168.50.10:30080")),
+            ("hairpin", &lab.a, Traffic::to("10.96.0.100:80")),
+            ("IPv6", &lab.client, Traffic::to("[fd00:96::100]:80")),
+            ("IPv6 host", lab.node(), Traffic::to("[fd00:96::100]:80")),
+        ]
+        .into_iter()
+        .map(|(name, host, traffic)| (name, host.traffic(shape(traffic))))
+        .collect();
+        Clients { running, repeated_syns }
     }
 
     #[track_caller]
-    pub fn lost_nothing(self) -> Vec<TrafficReport> {
-        let reports: Vec<_> = self.0.into_iter().map(|(name, traffic)| (name, traffic.stop())).collect();
+    pub fn lost_nothing(mut self) {
+        let syns = self.repeated_syns.take();
+        self.lost_at_most_datagrams(0);
+        if let Some((pod, before)) = syns {
+            assert_eq!(repeated_syns(&pod), before, "a handshake had to wait");
+        }
+    }
+
+    /// For a flow that is held while it leaves IPVS, or a standby that is flushed. A handshake may wait.
+    #[track_caller]
+    pub fn lost_at_most_datagrams(self, most: u32) {
+        let reports: Vec<_> =
+            self.running.into_iter().map(|(name, traffic)| (name, traffic.stop())).collect();
         let is_whole = |report: &TrafficReport| {
             report.new > 0
                 && report.established > 0
                 && report.new_failed + report.broken == 0
-                && report.udp_backends <= 1
+                && report.udp_lost <= most
+                && report.udp_backends == usize::from(report.udp_sent > 0)
         };
         assert!(reports.iter().all(|(_, report)| is_whole(report)), "{reports:#?}");
-        reports.into_iter().map(|(_, report)| report).collect()
     }
 }
 
@@ -118,7 +139,7 @@ fn iptables_to_nftables_and_back_loses_nothing() {
         assert_eq!((&report["phase"], &report["to"]), (&json!("Succeeded"), &json!("iptables")));
         assert_settled(&lab, "iptables");
         assert_eq!(sticky_backends(&lab), sticky);
-        assert!(clients.lost_nothing().iter().all(|report| report.udp_lost == 0));
+        clients.lost_nothing();
     }
 }
 
@@ -170,11 +191,11 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
         lab.proxyshift(&format!("rollback --exec '{exec}'")).success().says("may change backend").stdout
     );
     assert_settled(&lab, "ipvs");
-    println!("{:#?}", clients.lost_nothing());
+    clients.lost_at_most_datagrams(1);
 
     let clients = Clients::start(&lab);
     println!("{}", lab.proxyshift(&format!("migrate --to iptables --exec '{exec}'")).success().stdout);
-    clients.lost_nothing();
+    clients.lost_at_most_datagrams(1);
     eventually("the host's addresses to drain", || {
         lab.proxyshift("cleanup --apply").code == 0 && !lab.sh("nft list tables").contains("proxyshift")
     });

@@ -238,12 +238,17 @@ fn the_agents_port_cuts_off_endless_requests_and_stays_up() {
             send_until_closed(&stream, unit.repeat(4096).as_bytes(), FLOOD);
         }
         let unfinished = format!("GET / HTTP/1.1\r\nA: {}", "x".repeat(15_000));
-        let _crowd = Vec::from_iter((0..200).map(|_| {
+        let crowd = Vec::from_iter((0..200).map(|_| {
             let mut stream = TcpStream::connect("127.0.0.1:19249").unwrap();
             let _ = stream.write_all(unfinished.as_bytes());
             stream
         }));
         eventually("a probe gets in", || code(&node, "healthz") == Some(200));
+        let is_open = |stream: &&TcpStream| {
+            stream.set_nonblocking(true).unwrap();
+            stream.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        };
+        assert!(crowd.iter().filter(is_open).count() <= 64);
     });
 }
 
@@ -270,6 +275,10 @@ fn the_echo_server_outlasts_floods_and_slow_clients() {
             }
         });
         eventually("it answers again", answers);
+        eventually("the 129th client is turned away", || {
+            let _crowd = Vec::from_iter((0..128).map(|_| TcpStream::connect(ECHO).unwrap()));
+            !answers()
+        });
 
         // It answers in order, so by the time of this answer it has passed over the short datagram.
         let [short, full] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());

@@ -25,6 +25,7 @@ mod handover_faults;
 mod input;
 mod inspect;
 mod lab;
+mod label_faults;
 mod odd_nodes;
 mod prometheus;
 mod properties;

@@ -1,6 +1,8 @@
 //! States of a node that several topics start from.
 
-use proxyshift_lab::{Capture, Dump, Host, Sandbox};
+use std::time::Duration;
+
+use proxyshift_lab::{Capture, Dump, Host, Port, Sandbox, Service, tcp};
 use serde_json::Value;
 
 /// Other programs' objects, many of them named or placed to look like kube-proxy's.
@@ -50,6 +52,17 @@ pub fn is_kube_proxys(line: &str) -> bool {
     ];
     let own = ["KUBE-", "nft ip kube-proxy", "nft ip6 kube-proxy", "_pkts", "kube-ipvs0"];
     own.iter().any(|text| line.contains(text)) && !others.iter().any(|text| line.contains(text))
+}
+
+pub fn answers(from: &Host, to: &str, seconds: u64) -> bool {
+    from.ask(tcp(to).timeout(Duration::from_secs(seconds))).answered()
+}
+
+/// While it has no endpoint, nftables mode fails every IPv4 sync: with `default/` and a colon, its port's name
+/// has 129 characters.
+pub fn overlong_service() -> Service {
+    Service::new(&"l".repeat(63), "10.96.0.31", &[])
+        .ports(&[Port { name: "p".repeat(57).leak(), ..Port::TCP }])
 }
 
 /// One finding of `proxyshift check ARGS`.

@@ -27,6 +27,14 @@ fn the_workflow_builds_each_of_krews_platforms() {
 }
 
 #[test]
+#[ignore = "needs actionlint: cargo lab test"]
+fn the_workflows_pass_actionlint() {
+    let workflows = fs::read_dir(format!("{DEPLOY}/../.github/workflows")).unwrap();
+    run(Command::new(provision::actionlint().unwrap()).args(workflows.map(|file| file.unwrap().path())))
+        .success();
+}
+
+#[test]
 #[ignore = "needs helm: cargo lab test"]
 fn a_release_names_its_image_and_sums_every_file() {
     const IMAGE: &str = "example.com:5000/team/proxyshift";
