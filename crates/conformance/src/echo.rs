@@ -18,7 +18,7 @@ const MOST_CLIENTS: usize = 128;
 pub struct Echo {
     pub name: String,
     pub port: u16,
-    /// It asks only these ports and the echo port, so it is no way into the cluster.
+    /// It asks only these ports and the echo port, at any address.
     pub relay_ports: Vec<u16>,
     /// The one name that it resolves.
     pub dns_name: Option<String>,
