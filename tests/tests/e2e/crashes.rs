@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use proxyshift_lab::{Backend, Capture, Host, Kernel, Lab, Proxy, Service, Traffic, is_long, tcp};
+use proxyshift_lab::{
+    Backend, Capture, Host, Kernel, Lab, Proxy, RunningTraffic, Service, Traffic, is_long, tcp,
+};
 use serde_json::Value;
 
 use crate::{
@@ -10,6 +12,8 @@ use crate::{
     handover_faults::serving_in_iptables_mode,
     scenes::{NEIGHBOURS, captured_in_ipvs_mode, rules},
 };
+
+const PATIENCE: Duration = Duration::from_secs(90);
 
 fn interrupted(node: &Host) -> Option<String> {
     node.proxyshift("inspect -o json").json()["interrupted"].as_str().map(str::to_owned)
@@ -86,13 +90,13 @@ struct Way {
 }
 
 impl Way {
-    fn learn(lab: &Lab, command: String, modes: [&'static str; 2]) -> Way {
+    fn learn(lab: &Lab, command: String, modes: [&'static str; 2], is_thorough: bool) -> Way {
         let planned =
             lab.proxyshift(&format!("{command} --dry-run -o json")).success().json()["planned"].take();
         let unseen: BTreeSet<String> = serde_json::from_value(planned).unwrap();
         let mut points = lab.crash_points(&command);
         assert_settled(lab, modes[1]);
-        points.retain(|point| is_long() || point.contains("journal"));
+        points.retain(|point| is_thorough || point.contains("journal"));
         Way { command, modes, points, unseen }
     }
 
@@ -118,41 +122,104 @@ fn running(node: &Host) -> Value {
     node.proxyshift("inspect -o json").json()["mode"]["running"].take()
 }
 
+/// Moves a node to nftables mode and back, killing each move at another point. Undoing and finishing take
+/// turns, so that no move is wasted.
+struct Shuttle<'a> {
+    lab: &'a Lab,
+    exec: String,
+    ways: [Way; 2],
+    /// For each way, last first: the points to come, and whether to undo after them.
+    due: [Vec<(String, bool)>; 2],
+    mode: &'static str,
+    undoes_by_rollback: bool,
+}
+
+impl<'a> Shuttle<'a> {
+    /// A thorough one takes every point both ways, and any other each journal write once.
+    fn learn(lab: &'a Lab, proxy: Proxy, mode: &'static str, is_thorough: bool) -> Shuttle<'a> {
+        let exec = format!("--exec '{}'", lab.restart_command(proxy));
+        let ways = [
+            Way::learn(lab, format!("migrate {exec}"), [mode, "nftables"], is_thorough),
+            Way::learn(lab, format!("rollback {exec}"), ["nftables", mode], is_thorough),
+        ];
+        let due = [0, 1].map(|way| {
+            let turns = ways[way].points.iter().enumerate().flat_map(move |(n, point)| {
+                let undo = if is_thorough { vec![true, false] } else { vec![(n + way) % 2 == 0] };
+                undo.into_iter().map(|undo| (point.clone(), undo))
+            });
+            Vec::from_iter(turns.rev())
+        });
+        Shuttle { lab, exec, ways, due, mode, undoes_by_rollback: false }
+    }
+
+    fn has_points_left(&self) -> bool {
+        self.due.iter().any(|left| !left.is_empty())
+    }
+
+    fn crash_next(&mut self) {
+        let index = usize::from(self.mode == "nftables");
+        let (point, undo) = self.due[index].pop().unwrap_or(("no point".to_owned(), false));
+        let undoes_migrate = undo && index == 0;
+        self.undoes_by_rollback ^= undoes_migrate;
+        let verb = if undoes_migrate && self.undoes_by_rollback { "rollback" } else { "abort" };
+        let commands = [verb, "abort"].map(|verb| format!("{verb} {}", self.exec));
+        let undo = undo.then(|| commands.each_ref().map(String::as_str));
+        self.mode = self.ways[index].crash(self.lab, &point, undo);
+    }
+
+    #[track_caller]
+    fn assert_killed_in_every_step(&self) {
+        self.ways.iter().for_each(|way| assert_eq!(way.unseen, BTreeSet::new(), "{}", way.command));
+    }
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_killed_migrate_or_rollback_is_finished_or_undone() {
     let lab = serving_in_iptables_mode();
     let clients = Clients::start(&lab);
-    let exec = format!("--exec '{}'", lab.restart_command(Proxy::mode("iptables")));
-    let mut ways = [
-        Way::learn(&lab, format!("migrate {exec}"), ["iptables", "nftables"]),
-        Way::learn(&lab, format!("rollback {exec}"), ["nftables", "iptables"]),
-    ];
-    let (abort, rollback) = (format!("abort {exec}"), format!("rollback {exec}"));
-    let mut undoes_migrate = [&rollback, &abort].into_iter().cycle();
-    // Undoing and finishing take turns, so that the node goes to and fro with no move wasted.
-    let mut due = [0, 1].map(|way| {
-        let turns = ways[way].points.iter().enumerate().flat_map(move |(n, point)| {
-            let undo = if is_long() { vec![true, false] } else { vec![(n + way) % 2 == 0] };
-            undo.into_iter().map(|undo| (point.clone(), undo))
-        });
-        Vec::from_iter(turns.rev())
-    });
-    let mut mode = "iptables";
-    while due.iter().any(|left| !left.is_empty()) {
-        let index = usize::from(mode == "nftables");
-        let way = &mut ways[index];
-        mode = match due[index].pop() {
-            Some((point, false)) => way.crash(&lab, &point, None),
-            Some((point, true)) => {
-                let undo = if index == 0 { undoes_migrate.next().unwrap() } else { &abort };
-                way.crash(&lab, &point, Some([undo, &abort]))
-            }
-            None => way.crash(&lab, "no point", None),
-        };
+    let mut shuttle = Shuttle::learn(&lab, Proxy::mode("iptables"), "iptables", is_long());
+    while shuttle.has_points_left() {
+        shuttle.crash_next();
     }
-    ways.iter().for_each(|way| assert_eq!(way.unseen, BTreeSet::new(), "{}", way.command));
+    shuttle.assert_killed_in_every_step();
     clients.lost_nothing();
+}
+
+fn quiet_proxy(mode: &str) -> Proxy {
+    Proxy::mode(mode).config("ipvs: {syncPeriod: 1h}\nnodePortAddresses: [primary]")
+}
+
+/// As much as an emulated node can bear.
+fn light_traffic(lab: &Lab) -> RunningTraffic {
+    lab.client.traffic(Traffic {
+        new_per_second: 1,
+        busy: 2,
+        idle: 2,
+        deadline: PATIENCE,
+        ..Traffic::probe()
+    })
+}
+
+#[track_caller]
+fn assert_kept_connections(traffic: RunningTraffic) {
+    let report = traffic.stop();
+    assert!(report.established > 0 && report.broken + report.new_failed == 0, "{report:#?}");
+}
+
+#[test]
+#[ignore = "needs root; runs with --long"]
+fn long_a_killed_move_from_or_to_ipvs_is_finished_or_undone() {
+    let lab = Lab::with_ipvs();
+    lab.api.create([Service::probe()]);
+    lab.start_proxy(quiet_proxy("ipvs"));
+    let mut shuttle = Shuttle::learn(&lab, quiet_proxy("ipvs"), "ipvs", false);
+    while shuttle.has_points_left() {
+        let traffic = light_traffic(&lab);
+        shuttle.crash_next();
+        assert_kept_connections(traffic);
+    }
+    shuttle.assert_killed_in_every_step();
 }
 
 #[test]
@@ -160,18 +227,7 @@ fn a_killed_migrate_or_rollback_is_finished_or_undone() {
 fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
     let lab = Lab::on(Kernel::Debian);
     lab.api.create([Service::probe()]);
-    let proxy = |mode| Proxy::mode(mode).config("ipvs: {syncPeriod: 1h}\nnodePortAddresses: [primary]");
-    lab.start_proxy(proxy("ipvs"));
-    let patience = Duration::from_secs(90);
-    let traffic = || {
-        lab.client.traffic(Traffic {
-            new_per_second: 1,
-            busy: 2,
-            idle: 2,
-            deadline: patience,
-            ..Traffic::probe()
-        })
-    };
+    lab.start_proxy(quiet_proxy("ipvs"));
 
     // With nobody to switch it, the node arms and disarms.
     let arm = "migrate --timeout 1ms";
@@ -179,24 +235,23 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
         // The real servers are gone, IPVS has let go, and only the journal knows the flows.
         false => vec!["create a conntrack entry #1".to_owned()],
         true => {
-            let _flows = traffic();
+            let _flows = light_traffic(&lab);
             let mut all = lab.crash_points(arm);
             all.truncate(all.iter().rposition(|point| point.contains("handover.flows")).unwrap() + 1);
             all
         }
     };
     for point in points {
-        let traffic = traffic();
+        let traffic = light_traffic(&lab);
         assert!(lab.kill_at(&point, arm));
         lab.proxyshift("abort").success();
-        let report = traffic.stop();
-        assert!(report.established > 0 && report.broken + report.new_failed == 0, "{report:#?}");
+        assert_kept_connections(traffic);
         let left = lab.sh("nft list tables; grep -c -- '-> .*:1F90' /proc/net/ip_vs");
         assert!(!left.contains("proxyshift") && left.ends_with("\n2\n"), "{left}");
     }
 
     // kube-proxy has been switched, and both a handover and a cleanup are journalled.
-    let exec = lab.restart_command(proxy("ipvs"));
+    let exec = lab.restart_command(quiet_proxy("ipvs"));
     assert!(lab.kill_at("remove cleanup.journal #1", &format!("migrate --exec '{exec}'")));
     lab.reboot();
     assert_eq!(interrupted(&lab), None);
@@ -204,8 +259,8 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
     lab.proxyshift("restore").exits(1).says("rebooted");
     assert_eq!(lab.sh("nft list tables"), "");
 
-    lab.start_proxy(proxy("nftables"));
+    lab.start_proxy(quiet_proxy("nftables"));
     assert_settled(&lab, "nftables");
-    assert!(lab.client.ask(tcp("10.96.0.100:80").timeout(patience)).answered());
+    assert!(lab.client.ask(tcp("10.96.0.100:80").timeout(PATIENCE)).answered());
     assert_eq!(lab.proxyshift("rollback --dry-run -o json").json()["to"], "ipvs");
 }
