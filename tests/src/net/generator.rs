@@ -17,7 +17,6 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::{ONCE, READY, STREAM, Traffic, TrafficReport, ask::any_address};
 
-const TICK: Duration = Duration::from_millis(100);
 const SILENCE: Duration = Duration::from_secs(15);
 
 static STOP: AtomicBool = AtomicBool::new(false);
@@ -143,7 +142,7 @@ impl Run {
         loop {
             let last = self.is_over();
             if matches!(connection.habit, Habit::Busy | Habit::Idle) {
-                sleep(TICK);
+                sleep(Traffic::TICK);
                 if connection.habit == Habit::Idle && !last {
                     continue;
                 }
@@ -172,7 +171,7 @@ impl Run {
             if last {
                 return;
             }
-            sleep(TICK);
+            sleep(Traffic::TICK);
         }
     }
 }

@@ -28,6 +28,9 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    /// The pause between the questions of a busy connection, and of the UDP flow.
+    pub const TICK: Duration = Duration::from_millis(100);
+
     /// 50 new connections a second, and 8 busy and 8 idle ones, for at most 10 minutes.
     #[track_caller]
     pub fn to(tcp: &str) -> Self {
