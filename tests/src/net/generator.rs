@@ -49,7 +49,7 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
     let flow = traffic.udp.map(|to| open_flow(to, traffic.deadline)).transpose()?;
     eprintln!("{READY}");
 
-    let run = &Run { end: Instant::now() + traffic.limit, report: Mutex::default() };
+    let run = &Run { end: traffic.limit.map(|limit| Instant::now() + limit), report: Mutex::default() };
     thread::scope(|scope| {
         for connection in lasting {
             scope.spawn(move || {
@@ -125,13 +125,13 @@ fn ask_backend(socket: &UdpSocket) -> Result<Vec<u8>> {
 }
 
 struct Run {
-    end: Instant,
+    end: Option<Instant>,
     report: Mutex<TrafficReport>,
 }
 
 impl Run {
     fn is_over(&self) -> bool {
-        STOP.load(Ordering::Relaxed) || Instant::now() >= self.end
+        STOP.load(Ordering::Relaxed) || self.end.is_some_and(|end| Instant::now() >= end)
     }
 
     fn report(&self) -> MutexGuard<'_, TrafficReport> {

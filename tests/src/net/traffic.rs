@@ -23,15 +23,15 @@ pub struct Traffic {
     pub streamed: usize,
     /// The same, with the client's side closed.
     pub half_closed: usize,
-    /// It stops by itself after this time.
-    pub limit: Duration,
+    /// It stops by itself after this time. With none, it lasts as long as any soak.
+    pub limit: Option<Duration>,
 }
 
 impl Traffic {
     /// The pause between the questions of a busy connection, and of the UDP flow.
     pub const TICK: Duration = Duration::from_millis(100);
 
-    /// 50 new connections a second, and 8 busy and 8 idle ones, for at most 10 minutes.
+    /// 50 new connections a second, and 8 busy and 8 idle ones.
     #[track_caller]
     pub fn to(tcp: &str) -> Self {
         Self {
@@ -43,7 +43,7 @@ impl Traffic {
             idle: 8,
             streamed: 0,
             half_closed: 0,
-            limit: Duration::from_secs(600),
+            limit: None,
         }
     }
 

@@ -1,7 +1,5 @@
 //! The operator's story, on two nodes with real kubelets and kubeadm's own kube-proxy.
 
-use std::time::Duration;
-
 use proxyshift_lab::{Cluster, Output, Traffic, eventually};
 use serde_json::{Value, json};
 
@@ -41,8 +39,7 @@ fn a_kubeadm_cluster_moves_and_loses_no_connection() {
     cluster.sh("kubectl -n kube-system get configmap kube-proxy -o json \
         | sed 's/masqueradeAll: false/masqueradeAll: true/' | kubectl replace -f -
         kubectl -n kube-system delete pods -l k8s-app=kube-proxy");
-    let traffic = Traffic { limit: Duration::from_secs(1200), ..Traffic::probe() };
-    let traffic = cluster.workload().clients.map(|client| client.traffic(traffic));
+    let traffic = cluster.workload().clients.map(|client| client.traffic(Traffic::probe()));
     let original = stock_spec(&cluster);
 
     install(&cluster);

@@ -129,7 +129,7 @@ fn traffic_counts_what_is_lost_and_nothing_else() {
     let traffic =
         Traffic { streamed: 2, half_closed: 2, deadline: Duration::from_secs(5), ..Traffic::probe() };
 
-    let brief = Traffic { limit: Duration::from_secs(1), ..traffic };
+    let brief = Traffic { limit: Some(Duration::from_secs(1)), ..traffic };
     for running in [&lab.client, lab.node(), &lab.ext].map(|host| host.traffic(brief)) {
         let report = running.wait();
         assert!(report.new > 0 && report.udp_sent > 0 && report.longest_pause_seconds > 0.0, "{report:?}");
