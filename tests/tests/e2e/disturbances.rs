@@ -30,9 +30,14 @@ fn services_and_a_neighbours_rules_change_throughout() {
     lab.api.create([Service::new("restless", "10.96.0.50", &[Pod::A])]);
     let clients = Clients::start(&lab);
     let exec = format!("--exec '{}'", lab.restart_command(Proxy::mode("iptables")));
-    lab.sh("nft 'add table ip busy; add chain ip busy growing'");
+    // So long a chain changes during each listing. It grows at both ends by turns.
+    lab.sh("{ echo 'table ip busy { chain growing {'; yes counter | head -4000; echo '}; }'; } | nft -f -");
     let neighbour = lab.spawn(
-        "n=0; while [ ! -e stop ]; do n=$((n + 1)); echo add rule ip busy growing counter; echo $n >sent; sleep 0.015; done | nft -i",
+        "n=4000; set -- add insert
+        while [ ! -e stop ]; do
+            sleep 0.015; [ -e pause ] && continue
+            n=$((n + 1)); echo $1 rule ip busy growing counter; set -- $2 $1; echo $n >sent
+        done | nft -i",
     );
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -55,14 +60,17 @@ fn services_and_a_neighbours_rules_change_throughout() {
         for _ in seeds(1) {
             for (command, mode) in [("migrate", "nftables"), ("rollback", "iptables")] {
                 println!("{}", lab.proxyshift(&format!("{command} {exec}")).success().stdout);
+                // The nft program starts again at every commit, and would never finish.
+                lab.write("pause", "");
                 assert_settled(&lab, mode);
+                lab.sh("rm pause");
             }
         }
     });
     lab.write("stop", "");
     neighbour.wait().success();
     let sent = lab.sh("cat sent");
-    assert!(sent.trim().parse::<u32>().unwrap() >= 50, "{sent}");
+    assert!(sent.trim().parse::<u32>().unwrap() >= 4050, "{sent}");
     assert_eq!(lab.sh("nft list table ip busy | grep -c counter"), sent);
     clients.lost_nothing();
 }

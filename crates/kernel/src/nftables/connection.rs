@@ -1,7 +1,7 @@
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use super::{
-    expressions, objects,
+    expressions,
+    listing::Listing,
+    objects,
     wire::{self, command, element, rule, set},
 };
 use crate::{
@@ -38,7 +38,7 @@ impl Connection {
         result
     }
 
-    /// Whether every dump so far was of one consistent state.
+    /// Whether every dump so far could be trusted to hide nothing.
     pub fn is_settled(&self) -> bool {
         !self.unsettled
     }
@@ -83,9 +83,8 @@ impl Connection {
         decode: impl Fn(&[u8]) -> T,
     ) -> Result<Vec<T>, Error> {
         let mut request = request(command::GET_RULE, NLM_F_DUMP, table);
-        self.collect("list nf_tables rules", request.name(rule::CHAIN, chain), |payload, found, identity| {
-            body(payload).bytes(rule::HANDLE).hash(identity);
-            found.push(decode(payload));
+        self.collect("list nf_tables rules", request.name(rule::CHAIN, chain), |payload, found| {
+            found.push(body(payload).bytes(rule::HANDLE), decode(payload));
         })
     }
 
@@ -101,16 +100,15 @@ impl Connection {
         decode: impl Fn(&[u8]) -> T,
     ) -> Result<Vec<T>, Error> {
         let mut request = request(command::GET_ELEMENTS, NLM_F_DUMP, table);
-        let elements = self.collect(
-            "list an nf_tables set",
-            request.name(set::NAME, set),
-            |payload, found, identity| {
+        let elements =
+            self.collect("list an nf_tables set", request.name(set::NAME, set), |payload, found| {
                 for entry in body(payload).nested(set::ELEMENTS).entries() {
-                    entry.bytes(element::KEY).hash(identity);
-                    found.push(decode(entry.0));
+                    // One interval's end can have the key of the next one's start.
+                    let identity =
+                        [element::KEY, element::KEY_END, element::FLAGS].map(|kind| entry.bytes(kind));
+                    found.push(identity, decode(entry.0));
                 }
-            },
-        );
+            });
         match elements {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             other => other,
@@ -118,25 +116,27 @@ impl Connection {
     }
 
     /// Dumps until the answer can be trusted. Any commit marks a dump as interrupted, a neighbour's
-    /// too, so two dumps that list the same objects (by what `each` hashes) also count.
+    /// too, so one that has all of the dump before it also counts.
     pub(super) fn collect<T>(
         &mut self,
         action: &str,
         request: &Messages,
-        mut each: impl FnMut(&[u8], &mut Vec<T>, &mut DefaultHasher),
+        mut each: impl FnMut(&[u8], &mut Listing<T>),
     ) -> Result<Vec<T>, Error> {
-        let (mut found, mut previous) = (Vec::new(), None);
-        for _ in 0..DUMP_ATTEMPTS {
-            found.clear();
-            let mut identity = DefaultHasher::new();
-            let consistent =
-                self.socket.dump(action, request, |payload| each(payload, &mut found, &mut identity))?;
-            if consistent || previous.replace(identity.finish()) == Some(identity.finish()) {
-                return Ok(found);
+        let (mut attempts, mut previous) = (0, None);
+        loop {
+            let mut found = Listing::new();
+            if self.socket.dump(action, request, |payload| each(payload, &mut found))? {
+                return Ok(found.into_items());
             }
+            attempts += 1;
+            let is_whole = previous.is_some_and(|previous| found.has_all_of(&previous));
+            if is_whole || attempts == DUMP_ATTEMPTS {
+                self.unsettled |= !is_whole;
+                return Ok(found.without_repeats());
+            }
+            previous = Some(found.into_listed());
         }
-        self.unsettled = true;
-        Ok(found)
     }
 }
 

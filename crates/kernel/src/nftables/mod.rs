@@ -5,6 +5,7 @@ mod connection;
 mod define;
 mod encode;
 pub(crate) mod expressions;
+mod listing;
 pub(crate) mod objects;
 mod read;
 mod replay;

@@ -1,12 +1,11 @@
 //! Reads the ruleset as deep as a scope asks.
 
-use std::{
-    collections::BTreeSet,
-    hash::{DefaultHasher, Hash},
-};
+use std::collections::BTreeSet;
 
 use super::{
-    Connection, objects,
+    Connection,
+    listing::Listing,
+    objects,
     wire::{self, command},
 };
 use crate::{
@@ -16,14 +15,12 @@ use crate::{
 };
 
 pub(crate) fn read_all(connection: &mut Connection, scope: &dyn Scope) -> Result<Vec<Table>, Error> {
-    let mut tables = connection.collect(
-        "list nf_tables tables",
-        &everything(command::GET_TABLE),
-        |payload, found, identity| {
-            body(payload).bytes(wire::table::HANDLE).hash(identity);
-            found.extend(objects::table(payload));
-        },
-    )?;
+    let mut tables =
+        connection.collect("list nf_tables tables", &everything(command::GET_TABLE), |payload, found| {
+            if let Some(table) = objects::table(payload) {
+                found.push((table.id.clone(), body(payload).bytes(wire::table::HANDLE)), table);
+            }
+        })?;
 
     let chains = list(connection, command::GET_CHAIN, &tables, objects::chain)?;
     let sets = list(connection, command::GET_SET, &tables, |_, attributes| objects::set(attributes))?;
@@ -132,7 +129,7 @@ fn list<T>(
     tables: &[Table],
     decode: impl Fn(TableFamily, Attrs<'_>) -> Option<(String, T)>,
 ) -> Result<Vec<Vec<(String, T)>>, Error> {
-    let each = |payload: &[u8], found: &mut Vec<_>, identity: &mut DefaultHasher| {
+    let each = |payload: &[u8], found: &mut Listing<_>| {
         let name = body(payload).bytes(wire::TABLE).map(c_text);
         let is_owner = |table: &Table| {
             payload.first() == Some(&table.id.family.number()) && name == Some(&name_bytes(&table.id.name))
@@ -140,8 +137,7 @@ fn list<T>(
         if let Some(index) = tables.iter().position(is_owner)
             && let Some(object) = decode(tables[index].id.family, body(payload))
         {
-            object.0.hash(identity);
-            found.push((index, object));
+            found.push((index, object.0.clone()), (index, object));
         }
     };
     let mut by_table: Vec<Vec<_>> = tables.iter().map(|_| Vec::new()).collect();

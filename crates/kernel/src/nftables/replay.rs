@@ -1,7 +1,7 @@
 //! Saves nf_tables objects as the kernel's own messages, and creates them again from those.
 //! No expression is interpreted on the way, so unknown ones come back too.
 
-use std::{collections::BTreeSet, hash::Hash};
+use std::collections::BTreeSet;
 
 use super::{
     Batch, Connection,
@@ -205,16 +205,11 @@ impl Archive {
 impl Connection {
     fn raw_objects(&mut self, command: u8, table: &TableId, name: u16) -> Result<Vec<Vec<u8>>, Error> {
         // A dump of chains ignores the table that it is asked for.
-        self.collect(
-            "save nf_tables objects",
-            &request(command, NLM_F_DUMP, table),
-            |payload, found, identity| {
-                if objects::table_id(payload).as_ref() == Some(table) {
-                    body(payload).bytes(name).hash(identity);
-                    found.push(payload.to_vec());
-                }
-            },
-        )
+        self.collect("save nf_tables objects", &request(command, NLM_F_DUMP, table), |payload, found| {
+            if objects::table_id(payload).as_ref() == Some(table) {
+                found.push(body(payload).bytes(name), payload.to_vec());
+            }
+        })
     }
 }
 
