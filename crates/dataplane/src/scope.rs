@@ -1,6 +1,6 @@
 use proxyshift_kernel::{Scope, ruleset::TableId};
 
-use crate::catalogue;
+use crate::{Plane, catalogue};
 
 /// Everything but the rules of per-Service chains, which are read only when something follows them.
 pub struct Summary;
@@ -19,5 +19,22 @@ impl Scope for Summary {
 
     fn wants_members(&self, ipset: &str) -> bool {
         catalogue::ipset(ipset).is_some() && !ipset.ends_with("LOOP-BACK")
+    }
+}
+
+/// The summary of one plane's tables. Time spent on a neighbour's rules would let those go stale.
+pub(crate) struct SummaryOf(pub Plane);
+
+impl Scope for SummaryOf {
+    fn wants_rules(&self, table: &TableId, chain: &str) -> bool {
+        Summary.wants_rules(table, chain) && [self.0.nat_table(), self.0.filter_table()].contains(table)
+    }
+
+    fn wants_elements(&self, table: &TableId, set: &str) -> bool {
+        Summary.wants_elements(table, set)
+    }
+
+    fn wants_members(&self, ipset: &str) -> bool {
+        Summary.wants_members(ipset)
     }
 }

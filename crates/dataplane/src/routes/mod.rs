@@ -17,7 +17,7 @@ use proxyshift_kernel::{Error, Snapshot, ruleset::Rule};
 use proxyshift_model::{Backend, Frontend, Mode, ServiceMap, printable};
 
 use self::dispatch::Dispatch;
-use crate::{Assessment, Plane, Summary};
+use crate::{Assessment, Plane, Summary, scope::SummaryOf};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decoded {
@@ -64,7 +64,7 @@ pub fn read(
     let mut generation = assessment.snapshot.generation.filter(|_| plane.backend == Backend::Nft);
     for _ in 0..REREADINGS {
         let Some(then) = generation.filter(|_| !decoded.not_understood.is_empty()) else { break };
-        let Some(mut now) = assessment.snapshot.nftables_since(then, &Summary)? else { break };
+        let Some(mut now) = assessment.snapshot.nftables_since(then, &SummaryOf(plane))? else { break };
         let is_due = |frontend: &Frontend| {
             wanted(frontend)
                 && (decoded.doubtful.contains(frontend) || !decoded.map.routes.contains_key(frontend))
