@@ -18,7 +18,7 @@ pub struct Connection {
     pub(super) socket: Socket,
     /// The kernel remembers a socket's largest read, so short dumps have their own.
     short: Option<Socket>,
-    unsettled: bool,
+    pub(super) unsettled: bool,
 }
 
 impl Connection {

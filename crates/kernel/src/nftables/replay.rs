@@ -7,7 +7,7 @@ use super::{
     Batch, Connection,
     connection::request,
     expressions, objects,
-    wire::{self, chain, command, rule, set, table},
+    wire::{self, chain, command, object, rule, set, table},
 };
 use crate::{
     Archive, Error,
@@ -40,7 +40,7 @@ impl Archive {
     pub fn add_table(&mut self, connection: &mut Connection, table: &Table) -> Result<(), Error> {
         let id = &table.id;
         self.push(Record::Table, connection.socket.get("save a table", &request(command::GET_TABLE, 0, id))?);
-        for object in connection.raw_objects(command::GET_OBJECT, id, set::NAME)? {
+        for object in connection.raw_objects(command::GET_OBJECT, id, [object::NAME, object::TYPE])? {
             self.push(Record::Object, &object);
         }
         self.add_contents(connection, table, &|_| true, true)
@@ -77,8 +77,11 @@ impl Archive {
         all_sets: bool,
     ) -> Result<(), Error> {
         let mut used_sets = BTreeSet::new();
-        for raw in connection.raw_objects(command::GET_CHAIN, &table.id, chain::NAME)? {
+        let mut unsaved: BTreeSet<&str> =
+            table.chains.keys().map(String::as_str).filter(|name| wanted(name)).collect();
+        for raw in connection.raw_objects(command::GET_CHAIN, &table.id, [chain::NAME])? {
             let Some(name) = body(&raw).name(chain::NAME).filter(|name| wanted(name)) else { continue };
+            unsaved.remove(name.as_str());
             self.push(Record::Chain, &raw);
             for raw in
                 connection.in_short_dumps(|short| short.collect_rules(&table.id, &name, <[u8]>::to_vec))?
@@ -90,7 +93,9 @@ impl Archive {
                 self.push(Record::Rule, &raw);
             }
         }
-        for raw in connection.raw_objects(command::GET_SET, &table.id, set::NAME)? {
+        // Another table's deletions can hide a chain from every dump.
+        connection.unsettled |= !unsaved.is_empty();
+        for raw in connection.raw_objects(command::GET_SET, &table.id, [set::NAME])? {
             let Some((name, set)) = objects::set(body(&raw)) else { continue };
             if all_sets || (set.anonymous && used_sets.contains(&name)) {
                 self.push(Record::Set, &raw);
@@ -203,11 +208,17 @@ impl Archive {
 }
 
 impl Connection {
-    fn raw_objects(&mut self, command: u8, table: &TableId, name: u16) -> Result<Vec<Vec<u8>>, Error> {
+    /// `identity` names the attributes that tell one object from another.
+    fn raw_objects<const N: usize>(
+        &mut self,
+        command: u8,
+        table: &TableId,
+        identity: [u16; N],
+    ) -> Result<Vec<Vec<u8>>, Error> {
         // A dump of chains ignores the table that it is asked for.
         self.collect("save nf_tables objects", &request(command, NLM_F_DUMP, table), |payload, found| {
             if objects::table_id(payload).as_ref() == Some(table) {
-                found.push(body(payload).bytes(name), payload.to_vec());
+                found.push(identity.map(|kind| body(payload).bytes(kind)), payload.to_vec());
             }
         })
     }

@@ -70,6 +70,11 @@ pub mod set {
     pub const VERDICT_TYPE: u32 = 0xffff_ff00;
 }
 
+pub mod object {
+    pub const NAME: u16 = 2;
+    pub const TYPE: u16 = 3;
+}
+
 pub mod element {
     pub const KEY: u16 = 1;
     pub const DATA: u16 = 2;
