@@ -23,11 +23,17 @@ impl Scope for Summary {
 }
 
 /// The summary of one plane's tables. Time spent on a neighbour's rules would let those go stale.
-pub(crate) struct SummaryOf(pub Plane);
+pub(crate) struct SummaryOf([TableId; 2]);
+
+impl SummaryOf {
+    pub fn plane(plane: Plane) -> SummaryOf {
+        SummaryOf([plane.nat_table(), plane.filter_table()])
+    }
+}
 
 impl Scope for SummaryOf {
     fn wants_rules(&self, table: &TableId, chain: &str) -> bool {
-        Summary.wants_rules(table, chain) && [self.0.nat_table(), self.0.filter_table()].contains(table)
+        self.0.contains(table) && Summary.wants_rules(table, chain)
     }
 
     fn wants_elements(&self, table: &TableId, set: &str) -> bool {

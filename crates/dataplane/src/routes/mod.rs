@@ -64,7 +64,9 @@ pub fn read(
     let mut generation = assessment.snapshot.generation.filter(|_| plane.backend == Backend::Nft);
     for _ in 0..REREADINGS {
         let Some(then) = generation.filter(|_| !decoded.not_understood.is_empty()) else { break };
-        let Some(mut now) = assessment.snapshot.nftables_since(then, &SummaryOf(plane))? else { break };
+        let Some(mut now) = assessment.snapshot.nftables_since(then, &SummaryOf::plane(plane))? else {
+            break;
+        };
         let is_due = |frontend: &Frontend| {
             wanted(frontend)
                 && (decoded.doubtful.contains(frontend) || !decoded.map.routes.contains_key(frontend))

@@ -18,7 +18,7 @@ pub struct Connection {
     pub(super) socket: Socket,
     /// The kernel remembers a socket's largest read, so short dumps have their own.
     short: Option<Socket>,
-    pub(super) unsettled: bool,
+    unsettled: bool,
 }
 
 impl Connection {
@@ -41,6 +41,10 @@ impl Connection {
     /// Whether every dump so far could be trusted to hide nothing.
     pub fn is_settled(&self) -> bool {
         !self.unsettled
+    }
+
+    pub(super) fn distrust(&mut self) {
+        self.unsettled = true;
     }
 
     /// Grows with every commit in this namespace.

@@ -9,6 +9,8 @@ mod listing;
 pub(crate) mod objects;
 mod read;
 mod replay;
+#[cfg(test)]
+mod replay_tests;
 mod wire;
 
 pub use batch::{Batch, Sealed};

@@ -1,7 +1,7 @@
 //! Saves nf_tables objects as the kernel's own messages, and creates them again from those.
 //! No expression is interpreted on the way, so unknown ones come back too.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::{
     Batch, Connection,
@@ -77,11 +77,9 @@ impl Archive {
         all_sets: bool,
     ) -> Result<(), Error> {
         let mut used_sets = BTreeSet::new();
-        let mut unsaved: BTreeSet<&str> =
-            table.chains.keys().map(String::as_str).filter(|name| wanted(name)).collect();
-        for raw in connection.raw_objects(command::GET_CHAIN, &table.id, [chain::NAME])? {
+        let known = table.chains.keys().filter(|name| wanted(name));
+        for raw in connection.raw_known(command::GET_CHAIN, &table.id, chain::NAME, known)? {
             let Some(name) = body(&raw).name(chain::NAME).filter(|name| wanted(name)) else { continue };
-            unsaved.remove(name.as_str());
             self.push(Record::Chain, &raw);
             for raw in
                 connection.in_short_dumps(|short| short.collect_rules(&table.id, &name, <[u8]>::to_vec))?
@@ -93,9 +91,8 @@ impl Archive {
                 self.push(Record::Rule, &raw);
             }
         }
-        // Another table's deletions can hide a chain from every dump.
-        connection.unsettled |= !unsaved.is_empty();
-        for raw in connection.raw_objects(command::GET_SET, &table.id, [set::NAME])? {
+        let known = table.sets.keys().filter(|name| all_sets || used_sets.contains(*name));
+        for raw in connection.raw_known(command::GET_SET, &table.id, set::NAME, known)? {
             let Some((name, set)) = objects::set(body(&raw)) else { continue };
             if all_sets || (set.anonymous && used_sets.contains(&name)) {
                 self.push(Record::Set, &raw);
@@ -208,6 +205,23 @@ impl Archive {
 }
 
 impl Connection {
+    /// Chains or sets. Another table's deletions can hide one from every dump, so the answer is not
+    /// trusted if it lacks a `known` name.
+    fn raw_known<'a>(
+        &mut self,
+        command: u8,
+        table: &TableId,
+        name: u16,
+        mut known: impl Iterator<Item = &'a String>,
+    ) -> Result<Vec<Vec<u8>>, Error> {
+        let objects = self.raw_objects(command, table, [name])?;
+        let listed: HashSet<String> = objects.iter().filter_map(|raw| body(raw).name(name)).collect();
+        if !known.all(|name| listed.contains(name)) {
+            self.distrust();
+        }
+        Ok(objects)
+    }
+
     /// `identity` names the attributes that tell one object from another.
     fn raw_objects<const N: usize>(
         &mut self,
