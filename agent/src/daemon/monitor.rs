@@ -15,9 +15,10 @@ use super::{View, cpu};
 use crate::host::Host;
 
 /// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
-/// core and looks at kube-proxy 0.4%; while they do not, 0.08% and 0.025%.
+/// core and looks at kube-proxy 0.4%; while they do not, 0.04% and 0.025%. Ticks
+/// and scrapes add 0.025%, and the sum must stay under 0.1%.
 const SCAN_REST: u32 = 70;
-const QUIET_SCAN_REST: u32 = 1250;
+const QUIET_SCAN_REST: u32 = 2500;
 const QUIET_LOOK_REST: u32 = 4000;
 const BUSY_LOOK_REST: u32 = 250;
 const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
@@ -232,13 +233,13 @@ mod tests {
         for cost in [20, 100, 1500].map(Duration::from_millis) {
             let ((_, busy), (quiet_scans, quiet)) = (day(cost, true), day(cost, false));
             assert!((0.003..0.015).contains(&busy), "{cost:?}: {busy}");
-            assert!(quiet < 0.00082 && quiet_scans >= 45, "{cost:?}: {quiet}");
+            assert!(quiet < 0.00042 && quiet_scans >= 23, "{cost:?}: {quiet}");
         }
     }
 
     #[test]
     fn a_small_node_is_scanned_within_10_s_of_a_change_and_every_minute() {
-        for cost in [1, 45].map(Duration::from_millis) {
+        for cost in [1, 23].map(Duration::from_millis) {
             assert!(day(cost, true).0 >= 8640 && day(cost, false).0 >= 1440, "{cost:?}");
         }
     }
