@@ -9,7 +9,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread::{self, sleep},
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -66,7 +66,12 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
         let Some(interval) = Duration::from_secs(1).checked_div(traffic.new_per_second) else { return };
         loop {
             scope.spawn(move || {
-                let failed = Connection::open(traffic.tcp, traffic.deadline, Habit::Idle).is_err();
+                let began = UNIX_EPOCH.elapsed().unwrap_or_default();
+                let failed = Connection::open(traffic.tcp, traffic.deadline, Habit::Idle)
+                    .inspect_err(|error| {
+                        eprintln!("a connection begun at Unix time {began:.3?} failed: {error}")
+                    })
+                    .is_err();
                 let mut report = run.report();
                 report.new += 1;
                 report.new_failed += u32::from(failed);
