@@ -119,9 +119,13 @@ impl Lab {
     pub fn wait_for_proxy(&self) {
         eventually_within(Duration::from_secs(600), "kube-proxy has synced", || {
             assert!(self.proxy_pid().is_some(), "kube-proxy is not running");
-            let families = || if self.proxy_log().contains("in single-stack mode") { 1 } else { 2 };
-            self.proxy_metrics().is_some_and(|metrics| has_synced(&metrics, families()))
+            self.proxy_metrics().is_some_and(|metrics| has_synced(&metrics, &self.proxy_log()))
         });
+    }
+
+    /// Whether its log shows the end of a sync, failed or not, in each IP family that it runs.
+    pub fn proxy_tried_each_family(&self) -> bool {
+        tried_each_family(&self.proxy_log())
     }
 
     /// Ends kube-proxy, if it runs. Its rules stay.
@@ -145,15 +149,23 @@ impl Lab {
     }
 }
 
-fn has_synced(metrics: &str, families: u8) -> bool {
-    let value = |series: &str| {
-        let values = metrics.lines().filter_map(|line| line.strip_prefix("kubeproxy_sync_proxy_rules_"));
-        values.filter_map(|line| line.strip_prefix(series)?.trim().parse().ok()).next().unwrap_or(0.0)
+fn has_synced(metrics: &str, log: &str) -> bool {
+    let is_set = |labels: &str| {
+        let series = format!("kubeproxy_sync_proxy_rules_last_timestamp_seconds{labels} ");
+        metrics.lines().any(|line| line.strip_prefix(&series).is_some_and(|value| value != "0"))
     };
-    let family = |name| value(&format!("last_timestamp_seconds{{ip_family=\"{name}\"}}")) > 0.0;
-    // Older releases have one series for both families.
-    u8::from(family("IPv4")) + u8::from(family("IPv6")) >= families
-        || value("last_timestamp_seconds") > 0.0 && value("duration_seconds_count") >= families.into()
+    // Older releases have one series for both families, and one family may sync twice before the other.
+    each_family(log, |family| is_set(&format!("{{ip_family=\"{family}\"}}")))
+        || is_set("") && tried_each_family(log)
+}
+
+fn tried_each_family(log: &str) -> bool {
+    each_family(log, |family| log.contains(&format!("\"SyncProxyRules complete\" ipFamily=\"{family}\"")))
+}
+
+fn each_family(log: &str, holds: impl Fn(&str) -> bool) -> bool {
+    let running = if log.contains("in single-stack mode") { 1 } else { 2 };
+    ["IPv4", "IPv6"].into_iter().filter(|family| holds(family)).count() >= running
 }
 
 fn read_pid(dir: &Path) -> Option<i32> {
@@ -183,4 +195,29 @@ pub(crate) fn restart(dir: &Path, program: &Path, base: &Path, mode: &str) -> Re
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
     let pid = command.spawn().with_context(|| format!("cannot start {}", program.display()))?.id();
     Ok(fs::write(dir.join(PID_FILE), pid.to_string())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_syncs_of_one_family_do_not_stand_for_the_other() {
+        let gauge = |sample| format!("kubeproxy_sync_proxy_rules_last_timestamp_seconds{sample}\n");
+        let [shared, unset] = [" 1.8e+09", " 0"].map(gauge);
+        let [gauge4, gauge6] = ["{ip_family=\"IPv4\"} 1.8e+09", "{ip_family=\"IPv6\"} 1.8e+09"].map(gauge);
+        let [log4, log6] =
+            ["IPv4", "IPv6"].map(|family| format!("\"SyncProxyRules complete\" ipFamily=\"{family}\"\n"));
+        let both = format!("{log4}{log6}");
+        for (metrics, log, expected) in [
+            (&shared, &log4.repeat(2), false),
+            (&shared, &both, true),
+            (&shared, &format!("running in single-stack mode\n{log6}"), true),
+            (&unset, &both, false),
+            (&gauge4, &both, false),
+            (&format!("{gauge4}{gauge6}"), &String::new(), true),
+        ] {
+            assert_eq!(has_synced(metrics, log), expected, "{metrics}{log}");
+        }
+    }
 }

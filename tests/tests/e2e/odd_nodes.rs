@@ -141,7 +141,7 @@ fn a_host_without_programs_moves_and_kube_proxys_metrics_may_be_anywhere_but_off
 
     // An empty address means the default, so the metrics are off only where kube-proxy cannot listen.
     lab.spawn_proxy(Proxy::mode("nftables").config("metricsBindAddress: 192.168.60.99:10249"));
-    eventually("its sync", || lab.proxy_log().matches("SyncProxyRules complete").count() >= 2);
+    eventually("its sync", || lab.proxy_tried_each_family());
     let before = old();
     for command in ["inspect", "check --to iptables", "cleanup --apply", "migrate --to iptables --exec false"]
     {
