@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
 };
 
 use proxyshift_dataplane::{Plane, routes::Decoded};
@@ -13,16 +13,9 @@ use proxyshift_kernel::{
     xtables::recent,
 };
 use proxyshift_model::{Frontend, Mode};
-use serde::{Deserialize, Serialize};
+use proxyshift_standby::Record;
 
 use crate::{Error, Served};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Record {
-    pub frontend: Frontend,
-    pub client: IpAddr,
-    pub backend: SocketAddr,
-}
 
 /// A list that cannot be read, as when its endpoint has just gone, has no clients to carry.
 pub(crate) fn read(plane: Plane, decoded: &Decoded) -> Vec<Record> {

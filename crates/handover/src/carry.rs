@@ -19,10 +19,11 @@ use proxyshift_kernel::{
     sysctl,
 };
 use proxyshift_model::{Family, Protocol};
+use proxyshift_standby as standby;
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Served, carry_rounds::Round, standby};
+use crate::{Error, Served, carry_rounds::Round};
 
 const FILE: &str = "handover.flows";
 const HOLD_TABLE: &str = "proxyshift-hold";
@@ -137,7 +138,8 @@ fn transfer(state: &StateDir, slice: Slice, resumed: bool, carried: &mut Carried
     carried.longest_hold = carried.longest_hold.max(start.elapsed());
     // kube-proxy would add them again only at its next change, and an abort needs them.
     ipvs.add_real_servers(&servers)?;
-    result.and(released)?;
+    result?;
+    released?;
     Ok(state.remove(FILE)?)
 }
 

@@ -12,6 +12,7 @@ use proxyshift_dataplane::{Assessment, Summary};
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Latency;
 use proxyshift_model::{Declared, Family, KubeProxy, Mode, Observation, Phase, ProbeResult};
+use proxyshift_standby as standby;
 use proxyshift_state::{Lock, StateDir};
 
 use crate::{
@@ -21,7 +22,6 @@ use crate::{
     journal::{History, Journal},
     run::Run,
     served::last_served,
-    standby,
 };
 
 /// The node, and the means to change it.

@@ -17,8 +17,9 @@ use proxyshift_kernel::{
     ruleset::{Action, Base, ChainKind, CtStates, Field, Hook, Lookup, Rule, TableId, Test, Value},
 };
 use proxyshift_model::{Backend, Family, Protocol};
+use proxyshift_standby as standby;
 
-use crate::{Error, standby};
+use crate::Error;
 
 const TABLE: &str = "proxyshift-drain";
 /// After IPVS has taken what is its own, so that this never stands in the way of ipvs mode.
@@ -71,7 +72,7 @@ pub fn drain() -> Result<usize, Error> {
 fn guard(addresses: &BTreeSet<IpAddr>, health_ports: &BTreeSet<u16>) -> Result<(), Error> {
     let (mut batch, mut connection) = (Batch::default(), Connection::open()?);
     if addresses.is_empty() {
-        return standby::remove_tables(&mut connection, TABLE);
+        return Ok(standby::remove_tables(&mut connection, TABLE)?);
     }
     for family in Family::ALL {
         let elements: Vec<_> = addresses

@@ -9,11 +9,9 @@ use std::{
     time::Duration,
 };
 
-use crate::{
-    Error, Served,
-    standby::{self, Options},
-    stuck,
-};
+use proxyshift_standby::{self as standby, Options};
+
+use crate::{Error, Served, stuck};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -28,8 +26,8 @@ impl Keeper {
         let (stop, stopped) = mpsc::channel();
         let keep = move || {
             while stopped.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-                if !standby::is_there(&served)? {
-                    standby::serve(&served, options)?;
+                if !served.is_in_kernel()? {
+                    standby::serve(&served.maps, &options)?;
                     stuck::release_all(&served)?;
                 }
             }

@@ -20,7 +20,6 @@ mod report;
 mod run;
 mod served;
 mod soak;
-mod standby;
 mod step;
 #[cfg(test)]
 mod stored_tests;

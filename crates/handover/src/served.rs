@@ -1,15 +1,14 @@
 //! What the standby serves: the old rules' routes, and what clients remember of them.
 
+use std::collections::BTreeSet;
+
 use proxyshift_dataplane::{Assessment, Plane, routes};
 use proxyshift_model::{Family, Frontend, Route, ServiceMap};
+use proxyshift_standby::{self as standby, Record};
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Error,
-    affinity::{self, Record},
-    health::Answer,
-};
+use crate::{Error, affinity, health::Answer};
 
 const FILE: &str = "handover.routes";
 
@@ -80,6 +79,16 @@ impl Served {
 
     pub(crate) fn families(&self) -> Vec<Family> {
         self.maps.iter().map(|(plane, _)| plane.family).collect()
+    }
+
+    /// False once something has flushed the standby.
+    pub(crate) fn is_in_kernel(&self) -> Result<bool, Error> {
+        let present = standby::families()?;
+        Ok(self.families().iter().all(|family| present.contains(family)))
+    }
+
+    pub(crate) fn health_ports(&self) -> BTreeSet<u16> {
+        self.health.iter().map(|answer| answer.listener.port()).collect()
     }
 
     pub(crate) fn routes(&self) -> impl Iterator<Item = (&Frontend, &Route)> {

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use proxyshift_dataplane::Assessment;
 use proxyshift_model::{Frontend, KubeProxy, Mode, Observation, counted};
+use proxyshift_standby::{self as standby, Health, Options};
 
 use super::{Run, probes::tallied};
 use crate::{
@@ -11,7 +12,6 @@ use crate::{
     carry::{self, Carried},
     drain, health,
     keeper::Keeper,
-    standby::{self, Options},
     stuck,
     watch::process_of,
 };
@@ -41,14 +41,15 @@ impl Run<'_, '_> {
                 responder.port()
             });
         let mut options = Options {
-            responder,
+            affinity: self.served.affinity.clone(),
+            health: responder.map(|responder| Health { ports: self.served.health_ports(), responder }),
             masquerade_host: [self.journal.from, self.journal.to].contains(&Mode::Ipvs),
         };
-        match standby::serve(&self.served, options) {
+        match standby::serve(&self.served.maps, &options) {
             // The redirect needs two modules that nothing else here does.
             Err(error) if responder.is_some() => {
-                options.responder = None;
-                standby::serve(&self.served, options)?;
+                options.health = None;
+                standby::serve(&self.served.maps, &options)?;
                 self.responder = None;
                 self.caution(format!("health checks go unanswered while kube-proxy restarts ({error})"));
             }
@@ -72,10 +73,7 @@ impl Run<'_, '_> {
     }
 
     fn carry_from(&mut self, assessment: &Assessment) -> Result<(), Error> {
-        drain::keep_all(
-            assessment,
-            &self.served.health.iter().map(|answer| answer.listener.port()).collect(),
-        )?;
+        drain::keep_all(assessment, &self.served.health_ports())?;
         let carried = carry::carry(self.node.state, assessment, &self.served)?;
         self.count(carried);
         Ok(())
@@ -101,7 +99,7 @@ impl Run<'_, '_> {
     /// Keeps the standby in step with the old kube-proxy.
     pub(super) fn follow(&mut self, observation: &Observation) -> Result<(), Error> {
         if let Some((assessment, frontends)) = self.copy_old_rules(observation) {
-            let was_flushed = !standby::is_there(&self.served)?;
+            let was_flushed = !self.served.is_in_kernel()?;
             self.write_standby()?;
             match was_flushed {
                 true => stuck::release_all(&self.served)?,

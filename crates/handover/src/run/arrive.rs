@@ -10,12 +10,12 @@ use jiff::Timestamp;
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
 use proxyshift_model::{Declared, Family, Mode, ServiceMap, SyncState, counted};
+use proxyshift_standby as standby;
 
 use super::{Run, probes::tallied};
 use crate::{
     Error, affinity, drain, felix,
     served::{decode_live, not_understood},
-    standby,
 };
 
 /// A difference may be kube-proxy trailing the API by a sync, so it must last to count.

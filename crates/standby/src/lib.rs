@@ -2,30 +2,51 @@
 //!
 //! It is flat. One verdict map leads each frontend to the chain for its shape, of which there are
 //! few, and that chain picks from one map of all endpoints.
+//!
+//! Every function acts in the calling thread's network namespace.
 
 mod hooks;
 mod shape;
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
 
 use proxyshift_dataplane::Plane;
 use proxyshift_kernel::{
+    Error,
     nftables::{Batch, Connection, Holds, Key, SetSpec, TableWriter},
     ruleset::{Action, Element, Field, TableId, Value},
 };
 use proxyshift_model::{Backend, Family, Frontend, ServiceMap};
+use serde::{Deserialize, Serialize};
 
 use self::shape::Shape;
-use crate::{Error, Served};
 
 const TABLE: &str = "proxyshift";
 /// kube-proxy's default, for rules that show no other.
 const USUAL_MASQUERADE_MARK: u32 = 1 << 14;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Options {
-    /// Where health checks go while nothing listens on their port.
-    pub responder: Option<u16>,
+/// The backend that a client of a sticky frontend keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub frontend: Frontend,
+    pub client: IpAddr,
+    pub backend: SocketAddr,
+}
+
+/// Where health checks go while nothing listens on their port.
+#[derive(Clone, Debug)]
+pub struct Health {
+    pub ports: BTreeSet<u16>,
+    pub responder: u16,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub affinity: Vec<Record>,
+    pub health: Option<Health>,
     /// Service addresses are, or will be, on `kube-ipvs0`, and the host then sends from them.
     pub masquerade_host: bool,
 }
@@ -71,26 +92,25 @@ fn table_id(family: Family) -> TableId {
 }
 
 /// Writes the standby and lets it serve, in one transaction. Packets see the old one or the new.
-pub(crate) fn serve(served: &Served, options: Options) -> Result<(), Error> {
+pub fn serve(maps: &[(Plane, ServiceMap)], options: &Options) -> Result<(), Error> {
     let (mut batch, mut connection) = (Batch::default(), Connection::open()?);
     for family in Family::ALL {
-        match served.maps.iter().find(|(plane, _)| plane.family == family) {
+        match maps.iter().find(|(plane, _)| plane.family == family) {
             Some((plane, map)) => write(
                 &mut batch.replace_table(family, TABLE, "standby for kube-proxy"),
                 *plane,
                 map,
-                served,
                 options,
             )?,
             None if connection.table(&table_id(family))?.is_some() => batch.discard_table(&table_id(family)),
             None => {}
         }
     }
-    Ok(connection.commit(&mut batch.seal(), None)?)
+    connection.commit(&mut batch.seal(), None)
 }
 
 /// Those in which the kernel has a standby.
-pub(crate) fn families() -> Result<Vec<Family>, Error> {
+pub fn families() -> Result<Vec<Family>, Error> {
     let (mut connection, mut families) = (Connection::open()?, Vec::new());
     for family in Family::ALL {
         families.extend(connection.table(&table_id(family))?.map(|_| family));
@@ -98,33 +118,26 @@ pub(crate) fn families() -> Result<Vec<Family>, Error> {
     Ok(families)
 }
 
-/// False once something has flushed it.
-pub(crate) fn is_there(served: &Served) -> Result<bool, Error> {
-    let present = families()?;
-    Ok(served.families().iter().all(|family| present.contains(family)))
-}
-
-pub(crate) fn remove() -> Result<(), Error> {
+pub fn remove() -> Result<(), Error> {
     remove_tables(&mut Connection::open()?, TABLE)
 }
 
 /// Removes our tables of this name, in whichever families they exist.
-pub(crate) fn remove_tables(connection: &mut Connection, name: &str) -> Result<(), Error> {
+pub fn remove_tables(connection: &mut Connection, name: &str) -> Result<(), Error> {
     let mut batch = Batch::default();
     for table in Family::ALL.map(|family| TableId::new(Backend::Nft, family, name)) {
         if connection.table(&table)?.is_some() {
             batch.discard_table(&table);
         }
     }
-    if batch.is_empty() { Ok(()) } else { Ok(connection.commit(&mut batch.seal(), None)?) }
+    if batch.is_empty() { Ok(()) } else { connection.commit(&mut batch.seal(), None) }
 }
 
 fn write(
     table: &mut TableWriter<'_>,
     plane: Plane,
     map: &ServiceMap,
-    served: &Served,
-    options: Options,
+    options: &Options,
 ) -> Result<(), Error> {
     let mark = map.masquerade_mark.unwrap_or(USUAL_MASQUERADE_MARK);
     for kind in [Kind::Address, Kind::NodePort] {
@@ -170,7 +183,7 @@ fn write(
                 })
             }),
         );
-        let records = served.affinity.iter().filter(|record| {
+        let records = options.affinity.iter().filter(|record| {
             Kind::of(&record.frontend) == kind
                 && map
                     .routes
@@ -182,5 +195,5 @@ fn write(
             records.map(|record| key(&record.frontend).address(record.client).to(endpoint(record.backend))),
         );
     }
-    hooks::write(table, plane, map, mark, options.responder.map(|port| (port, &served.health[..])))
+    hooks::write(table, plane, map, mark, options.health.as_ref())
 }

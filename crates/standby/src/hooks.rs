@@ -5,24 +5,24 @@ use std::{collections::BTreeSet, net::IpAddr};
 use ipnet::IpNet;
 use proxyshift_dataplane::Plane;
 use proxyshift_kernel::{
+    Error,
     nftables::{Key, SetSpec, TableWriter},
     ruleset::{Action, Base, ChainKind, CtStates, Effect, Field, Hook, Lookup, Rule, Test, Value},
 };
 use proxyshift_model::{Family, Mode, NodePortAddresses, Protocol, ServiceMap};
 
-use super::Kind;
-use crate::{Error, health::Answer};
+use crate::{Health, Kind};
 
 /// Ahead of kube-proxy, and of neighbours' hostPort and connmark rules.
 const DESTINATION_NAT: i32 = -105;
 const SOURCE_NAT: i32 = 95;
 
-pub(super) fn write(
+pub(crate) fn write(
     table: &mut TableWriter<'_>,
     plane: Plane,
     map: &ServiceMap,
     mark: u32,
-    health: Option<(u16, &[Answer])>,
+    health: Option<&Health>,
 ) -> Result<(), Error> {
     let base = |kind, hook, priority| Some(Base { hook, priority, kind, drops_by_default: false });
     let dispatch = |kind: Kind| {
@@ -40,7 +40,7 @@ pub(super) fn write(
         }
     };
     let services = [dispatch(Kind::Address), node_ports];
-    let health = health.map(|(responder, answers)| redirect_health_checks(table, responder, answers));
+    let health = health.map(|health| redirect_health_checks(table, health));
     table.chain(
         "prerouting",
         base(ChainKind::Nat, Hook::Prerouting, DESTINATION_NAT),
@@ -88,13 +88,12 @@ fn destination_in(table: &mut TableWriter<'_>, set: &str, addresses: &BTreeSet<I
 }
 
 /// A port on which any kube-proxy listens is left to it, so nothing has to notice when that changes.
-fn redirect_health_checks(table: &mut TableWriter<'_>, responder: u16, answers: &[Answer]) -> [Rule; 2] {
+fn redirect_health_checks(table: &mut TableWriter<'_>, health: &Health) -> [Rule; 2] {
     let key = [Field::Protocol, Field::DestinationPort];
     table.set("health-ports", SetSpec { key: &key, ..SetSpec::default() });
-    let ports: BTreeSet<u16> = answers.iter().map(|answer| answer.listener.port()).collect();
     table.elements(
         "health-ports",
-        ports.into_iter().map(|port| Key::default().protocol(Protocol::Tcp).port(port).to(Value::None)),
+        health.ports.iter().map(|&port| Key::default().protocol(Protocol::Tcp).port(port).to(Value::None)),
     );
     let check = |action| {
         let to_port = Test::InSet(Lookup { set: "health-ports".into(), key: key.to_vec() });
@@ -103,7 +102,7 @@ fn redirect_health_checks(table: &mut TableWriter<'_>, responder: u16, answers: 
             .when(Test::DestinationIsLocal)
             .when(Test::Protocol(Protocol::Tcp.number()))
     };
-    [check(Action::Return).when(Test::HasSocket), check(Action::Redirect(Some(responder)))]
+    [check(Action::Return).when(Test::HasSocket), check(Action::Redirect(Some(health.responder)))]
 }
 
 fn loopback(family: Family) -> IpNet {

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use proxyshift_kernel::ruleset::{Action, Effect, Field, Interface, Lookup, Rule, Test};
 use proxyshift_model::{Client, Handling, PodTraffic, Route};
 
-use super::Kind;
+use crate::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     /// In the order of [`Client::ALL`].
     picks: [Pick; 3],
     restricted: bool,
