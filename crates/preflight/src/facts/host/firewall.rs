@@ -7,13 +7,10 @@ use std::{
 
 use proxyshift_kube_proxy::ProcessView;
 
-use super::{Read, files};
+use super::{Read, files, glob, units::Unit};
 
 const USUAL_FILES: [&str; 3] = ["/etc/nftables.conf", "/etc/sysconfig/nftables.conf", "/etc/nftables.nft"];
-const UNIT_DIRECTORIES: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
-const UNIT: &str = "nftables.service";
 const FAMILIES: [&str; 6] = ["ip", "ip6", "inet", "arp", "bridge", "netdev"];
-const MOST_FILES: usize = 200;
 
 /// Empty when the service is neither enabled nor running.
 #[derive(Debug, Default)]
@@ -30,16 +27,16 @@ pub(crate) struct BootFirewall {
 
 pub(super) fn read(root: &ProcessView) -> Read<BootFirewall> {
     let mut firewall = BootFirewall::default();
-    let unit = unit(root)?;
+    let unit = Unit::read(root, "nftables.service")?;
     // Without a unit, another init system may load the file.
-    if unit.is_some() && !is_wanted(root)? {
+    if unit.as_ref().is_some_and(|unit| !unit.is_wanted) {
         return Ok(firewall);
     }
     let unit = unit.unwrap_or_default();
-    let flushes = |key: &&str| commands(&unit, key).iter().any(|command| command.contains("flush ruleset"));
+    let flushes = |key: &&str| unit.commands(key).iter().any(|command| command.contains("flush ruleset"));
     firewall.flushing_commands = ["ExecReload", "ExecStop"].into_iter().filter(flushes).collect();
 
-    let started = commands(&unit, "ExecStart");
+    let started = unit.commands("ExecStart");
     let named = started.iter().filter_map(|command| command.split_once(" -f ")?.1.split_whitespace().next());
     firewall.loaded = named.map(PathBuf::from).collect();
     if firewall.loaded.is_empty() {
@@ -47,12 +44,12 @@ pub(super) fn read(root: &ProcessView) -> Read<BootFirewall> {
     }
     let (mut ahead, mut seen) = (firewall.loaded.clone(), BTreeSet::new());
     while let Some(path) = ahead.pop() {
-        if seen.len() > MOST_FILES {
-            return Err(files::unreadable(&path, format!("more than {MOST_FILES} files are included")));
+        if seen.len() > glob::MOST_FILES {
+            return Err(glob::too_many(&path));
         }
         if seen.insert(path.clone()) {
             for pattern in firewall.scan(&path, &files::text(root, &path)?.unwrap_or_default()) {
-                ahead.extend(expand(root, &Path::new("/etc").join(pattern))?);
+                ahead.extend(glob::expand(root, &Path::new("/etc").join(pattern))?);
             }
         }
     }
@@ -92,45 +89,4 @@ impl BootFirewall {
             self.tables.insert(format!("{family} {name}"));
         }
     }
-}
-
-/// The unit's text, followed by that of its drop-in files.
-fn unit(root: &ProcessView) -> Read<Option<String>> {
-    let mut paths = UNIT_DIRECTORIES.iter().map(|directory| Path::new(directory).join(UNIT));
-    let Some(path) = paths.find(|path| root.resolve(path).is_ok()) else { return Ok(None) };
-    let mut drop_ins = files::list(root, format!("{}/{UNIT}.d", UNIT_DIRECTORIES[0]))?;
-    drop_ins.retain(|path| files::has_extension(path, &["conf"]));
-    let texts = [path]
-        .into_iter()
-        .chain(drop_ins)
-        .map(|path| Ok(files::text(root, &path)?.unwrap_or_default() + "\n"));
-    texts.collect::<Read<String>>().map(Some)
-}
-
-fn is_wanted(root: &ProcessView) -> Read<bool> {
-    // These are symlinks, which need not lead anywhere.
-    let holds = |directory: &Path, name: &str| {
-        root.list(directory).is_ok_and(|names| names.iter().any(|found| found == name))
-    };
-    let targets = files::list(root, UNIT_DIRECTORIES[0])?;
-    Ok(targets.iter().any(|path| files::has_extension(path, &["wants", "requires"]) && holds(path, UNIT))
-        || holds(Path::new("/run/systemd/units"), &format!("invocation:{UNIT}")))
-}
-
-/// An empty assignment drops those before it.
-fn commands<'a>(unit: &'a str, key: &str) -> Vec<&'a str> {
-    let settings = unit.lines().rev().filter_map(|line| line.split_once('='));
-    let values = settings.filter(|(name, _)| name.trim() == key).map(|(_, value)| value.trim());
-    values.take_while(|value| !value.is_empty()).collect()
-}
-
-/// Follows one `*` in the file's name.
-fn expand(root: &ProcessView, pattern: &Path) -> Read<Vec<PathBuf>> {
-    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let wanted = name(pattern);
-    let (Some(directory), Some((start, end))) = (pattern.parent(), wanted.split_once('*')) else {
-        return Ok(vec![pattern.into()]);
-    };
-    let fits = |name: String| !name.starts_with('.') && name.starts_with(start) && name.ends_with(end);
-    Ok(files::list(root, directory)?.into_iter().filter(|path| fits(name(path))).collect())
 }

@@ -1,15 +1,12 @@
 //! The kubelet's static pods, found as it finds them.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::Flags;
 use serde_json::Value;
 
-use super::{Read, files};
+use super::{Read, files, processes};
 
 const USUAL_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 const PATH_KEY: &str = "staticPodPath";
@@ -19,17 +16,7 @@ const USUAL_DIRECTORIES: [&str; 2] =
 
 /// The command line of the kubelet in our network namespace; empty if there is none.
 pub(super) fn arguments() -> Vec<String> {
-    use std::os::unix::fs::MetadataExt;
-    let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-    let ours = network(Path::new("/proc/thread-self"));
-    let is_kubelet = |process: &PathBuf| {
-        fs::read(process.join("comm")).is_ok_and(|name| name == b"kubelet\n")
-            && process.metadata().is_ok_and(|owner| owner.uid() == 0)
-            && network(process) == ours
-    };
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-    let line = processes.filter(is_kubelet).find_map(|process| fs::read(process.join("cmdline")).ok());
-    String::from_utf8_lossy(&line.unwrap_or_default()).split_terminator('\0').map(str::to_owned).collect()
+    processes::named("kubelet").next().map(|kubelet| kubelet.arguments).unwrap_or_default()
 }
 
 pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<(PathBuf, Value)>> {

@@ -1,11 +1,15 @@
 //! The host's kernel, programs and files.
 
 pub(crate) mod cni;
+pub(crate) mod failover;
 mod files;
 pub(crate) mod firewall;
 mod forwarding;
+mod glob;
 mod kubelet;
+mod processes;
 pub(crate) mod programs;
+mod units;
 
 use std::path::{Path, PathBuf};
 
@@ -30,6 +34,8 @@ pub(crate) struct HostFacts {
     pub networks: Vec<Read<cni::Network>>,
     pub firewall: Read<firewall::BootFirewall>,
     pub metallb: bool,
+    #[allow(dead_code)]
+    pub failover_addresses: Read<Vec<failover::FailoverAddress>>,
     /// Read only when leaving ipvs mode.
     pub forwards_at_boot: Option<Read<bool>>,
     /// Likewise.
@@ -46,6 +52,7 @@ impl Default for HostFacts {
             networks: Vec::new(),
             firewall: Ok(Default::default()),
             metallb: false,
+            failover_addresses: Ok(Vec::new()),
             forwards_at_boot: None,
             routes: None,
         }
@@ -63,21 +70,26 @@ impl HostFacts {
             ..HostFacts::default()
         };
         match ProcessView::of_root(host_root) {
-            Ok(root) => HostFacts {
-                nft: if target == Mode::Nftables { Nft::of_host(&root) } else { Nft::Absent },
-                static_pods: kubelet::static_pods(&root, &kubelet::arguments()),
-                networks: cni::networks(&root),
-                firewall: firewall::read(&root),
-                metallb: kubelet::runs_metallb(&root),
-                forwards_at_boot: leaves_ipvs.then(|| forwarding::is_on_at_boot(&root)),
-                ..live
-            },
+            Ok(root) => {
+                let static_pods = kubelet::static_pods(&root, &kubelet::arguments());
+                HostFacts {
+                    nft: if target == Mode::Nftables { Nft::of_host(&root) } else { Nft::Absent },
+                    failover_addresses: failover::read(&root, &static_pods),
+                    static_pods,
+                    networks: cni::networks(&root),
+                    firewall: firewall::read(&root),
+                    metallb: kubelet::runs_metallb(&root),
+                    forwards_at_boot: leaves_ipvs.then(|| forwarding::is_on_at_boot(&root)),
+                    ..live
+                }
+            }
             Err(error) => {
                 let problem = files::unreadable(host_root, error);
                 HostFacts {
                     nft: Nft::Untried(problem.clone()),
                     static_pods: vec![Err(problem.clone())],
                     networks: vec![Err(problem.clone())],
+                    failover_addresses: Err(problem.clone()),
                     firewall: Err(problem),
                     ..live
                 }
