@@ -73,16 +73,17 @@ fn a_host_file_past_a_limit_is_named_and_is_no_pass() {
         let found = finding_in(&report, id);
         (found["status"].clone(), found.to_string())
     };
-    let refused = |id: &str, problem: &str| {
+    let names = |id: &str, expected: &str, problem: &str| {
         let (status, text) = finding(id);
-        assert!(status == "unknown" && text.contains(problem), "no {problem:?} in {text}");
+        assert!(status == expected && text.contains(problem), "no {problem:?} in {text}");
     };
+    let refused = |id: &str, problem: &str| names(id, "unknown", problem);
     for (bomb, problem) in bombs() {
-        node.write(&format!("root/{pods}/a"), bomb);
-        refused("static-pod-references", problem);
+        node.write(&format!("root/{pods}/a"), format!("# Perhaps a Pod\n{bomb}"));
+        names("static-pod-references", "warn", problem);
     }
     node.sh(&format!("truncate -s 10G root/{pods}/a"));
-    refused("static-pod-references", "larger than 1 MiB");
+    names("static-pod-references", "warn", "larger than 1 MiB");
     node.sh(&format!("cd root/{pods}; seq 1001 | xargs touch"));
     refused("static-pod-references", "more than 1000 entries");
 

@@ -11,7 +11,7 @@ use std::path::Path;
 
 pub(super) use cni::references as cni_references;
 pub(super) use nft::reads_newer_sets;
-use proxyshift_model::{Form, Mode, printable};
+use proxyshift_model::{Finding, Form, Mode, printable};
 
 use super::Check;
 use crate::{Facts, shell};
@@ -32,6 +32,11 @@ fn leaves(facts: &Facts, mode: Mode) -> bool {
 /// Most do, so one that is not there to ask is taken to.
 fn runs_in_a_pod(facts: &Facts) -> bool {
     facts.proxy().and_then(|proxy| proxy.process.as_ref()).is_none_or(|process| process.form == Form::Pod)
+}
+
+/// Worth knowing, with nothing to do about it.
+fn notice(text: impl Into<String>) -> Finding {
+    Finding::pass("").evidence([text])
 }
 
 fn shown(path: &Path) -> String {

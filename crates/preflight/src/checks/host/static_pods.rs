@@ -5,8 +5,8 @@ use std::path::Path;
 use proxyshift_model::{Finding, clipped, printable};
 use serde_json::Value;
 
-use super::shown;
-use crate::Facts;
+use super::{notice, shown};
+use crate::{Facts, facts::host::kubelet::Manifest};
 
 /// These pass, unless they have a `secretRef`.
 const SELF_CONTAINED_VOLUMES: &str = "awsElasticBlockStore azureDisk cephfs cinder downwardAPI emptyDir fc flexVolume \
@@ -20,10 +20,18 @@ const FIX: &str = "\
 pub(super) fn check(facts: &Facts) -> Finding {
     let pods = &facts.host.static_pods;
     let parts = pods.iter().map(|pod| match pod {
-        Ok((path, pod)) => judge(path, &pod["spec"]),
-        Err(problem) => Finding::unknown("a static pod's file could not be judged").evidence([problem]),
+        Ok((path, Manifest::Pod(pod))) => judge(path, &pod["spec"]),
+        Ok((path, Manifest::Other)) => notice(format!("{} is no Pod, so the kubelet skips it", shown(path))),
+        // At worst it holds a reference, and that only warns.
+        Ok((_, Manifest::Unread(problem))) => {
+            Finding::warn("a file among the static pods could not be judged")
+                .evidence([problem])
+                .fix("# Mend it if it is a Pod, or else move it out of the manifest directory.")
+        }
+        Err(problem) => Finding::unknown("the static pods could not be listed").evidence([problem]),
     });
-    Finding::combine(parts, &format!("no static pod refers to an API object ({} read)", pods.len()))
+    let read = pods.iter().filter(|pod| matches!(pod, Ok((_, Manifest::Pod(_))))).count();
+    Finding::combine(parts, &format!("no static pod refers to an API object ({read} read)"))
 }
 
 fn judge(path: &Path, spec: &Value) -> Finding {
@@ -151,7 +159,12 @@ mod tests {
             ("a", format!("kind: Pod\nspec: {{containers: []}}\n---\n{REFERS}").into(), Pass),
             (".a.yaml", REFERS.into(), Pass),
             ("old/a.yaml", REFERS.into(), Pass),
-            ("a", "kind: Service".into(), Unknown),
+            ("a", "kind: Service\nspec: {containers: [], serviceAccountName: a}".into(), Pass),
+            ("a", "kind: Pod".into(), Pass),
+            ("a", "- a list".into(), Pass),
+            ("a", "notes: [\n".into(), Pass),
+            ("a", Vec::new(), Pass),
+            ("a.tar.gz", vec![0x1f, 0x8b, 0, 0xff], Pass),
         ] {
             let finding = judged(&[(&format!("etc/kubernetes/manifests/{name}"), contents)]);
             assert_eq!(finding.status, expected, "{name}: {finding:?}");
@@ -160,9 +173,11 @@ mod tests {
 
     #[test]
     fn a_malformed_file_is_named_and_hides_no_other() {
-        let finding =
-            judged(&[("etc/kubernetes/manifests/a", "spec: [\n"), ("etc/kubernetes/manifests/b", REFERS)]);
-        assert_eq!(finding.status, Unknown);
+        let finding = judged(&[
+            ("etc/kubernetes/manifests/a", "kind: Pod\nspec: [\n"),
+            ("etc/kubernetes/manifests/b", REFERS),
+        ]);
+        assert_eq!(finding.status, Warn);
         assert!(finding.evidence[0].starts_with("cannot read /etc/kubernetes/manifests/a: "));
         assert_eq!(finding.evidence[1], "/etc/kubernetes/manifests/b: spec.serviceAccountName");
     }

@@ -14,12 +14,22 @@ const PATH_KEY: &str = "staticPodPath";
 const USUAL_DIRECTORIES: [&str; 2] =
     ["/etc/kubernetes/manifests", "/var/lib/rancher/k3s/agent/pod-manifests"];
 
+/// What one file of the static pod directory holds.
+#[derive(Debug)]
+pub(crate) enum Manifest {
+    Pod(Value),
+    /// The kubelet logs it and goes on.
+    Other,
+    /// Why it could not be told.
+    Unread(String),
+}
+
 /// The command line of the kubelet in our network namespace; empty if there is none.
 pub(super) fn arguments() -> Vec<String> {
     processes::named("kubelet").next().map(|kubelet| kubelet.arguments).unwrap_or_default()
 }
 
-pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<(PathBuf, Value)>> {
+pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<(PathBuf, Manifest)>> {
     let mut pods = Vec::new();
     let configured = configured_path(root, arguments).unwrap_or_else(|problem| {
         pods.push(Err(problem));
@@ -27,7 +37,7 @@ pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<
     });
     for place in configured.map_or(USUAL_DIRECTORIES.map(PathBuf::from).into(), |path| vec![path]) {
         match manifests(root, place) {
-            Ok(paths) => pods.extend(paths.into_iter().filter_map(|path| pod(root, path).transpose())),
+            Ok(paths) => pods.extend(paths.into_iter().map(|path| Ok((path.clone(), manifest(root, &path))))),
             Err(problem) => pods.push(Err(problem)),
         }
     }
@@ -72,12 +82,15 @@ fn manifests(root: &ProcessView, place: PathBuf) -> Read<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn pod(root: &ProcessView, path: PathBuf) -> Read<Option<(PathBuf, Value)>> {
-    match files::document(root, &path)? {
-        Some(pod) if pod["kind"] != "Pod" || !pod["spec"]["containers"].is_array() => {
-            Err(files::unreadable(&path, "it is not a Pod with containers"))
-        }
-        pod => Ok(pod.map(|pod| (path, pod))),
+fn manifest(root: &ProcessView, path: &Path) -> Manifest {
+    // The zeros are those of UTF-16.
+    let never_says_pod = || {
+        files::text(root, path).is_ok_and(|text| !text.unwrap_or_default().replace('\0', "").contains("Pod"))
+    };
+    match files::document(root, path) {
+        Ok(Some(pod)) if pod["kind"] == "Pod" && pod["spec"]["containers"].is_array() => Manifest::Pod(pod),
+        Err(problem) if !never_says_pod() => Manifest::Unread(problem),
+        _ => Manifest::Other,
     }
 }
 

@@ -6,7 +6,7 @@ mod files;
 pub(crate) mod firewall;
 mod forwarding;
 mod glob;
-mod kubelet;
+pub(crate) mod kubelet;
 mod processes;
 pub(crate) mod programs;
 mod units;
@@ -17,7 +17,6 @@ use ipnet::IpNet;
 use proxyshift_kernel::features::kernel_release;
 use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::{Mode, Observation};
-use serde_json::Value;
 
 use self::programs::{Nft, Surroundings};
 
@@ -30,7 +29,7 @@ pub(crate) struct HostFacts {
     /// `None` when no kube-proxy runs.
     pub surroundings: Option<Read<Surroundings>>,
     pub nft: Nft,
-    pub static_pods: Vec<Read<(PathBuf, Value)>>,
+    pub static_pods: Vec<Read<(PathBuf, kubelet::Manifest)>>,
     pub networks: Vec<Read<cni::Network>>,
     pub firewall: Read<firewall::BootFirewall>,
     pub metallb: bool,

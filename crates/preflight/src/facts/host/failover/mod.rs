@@ -6,9 +6,8 @@ mod kube_vip;
 use std::{net::IpAddr, path::PathBuf};
 
 use proxyshift_kube_proxy::ProcessView;
-use serde_json::Value;
 
-use super::{Read, processes};
+use super::{Read, kubelet::Manifest, processes};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FailoverAddress {
@@ -19,9 +18,16 @@ pub(crate) struct FailoverAddress {
 }
 
 /// Sorted, each address once. Those that the node holds just now are among them.
-pub(super) fn read(root: &ProcessView, static_pods: &[Read<(PathBuf, Value)>]) -> Read<Vec<FailoverAddress>> {
+pub(super) fn read(
+    root: &ProcessView,
+    static_pods: &[Read<(PathBuf, Manifest)>],
+) -> Read<Vec<FailoverAddress>> {
     let mut found = keepalived::addresses(root, processes::named("keepalived"))?;
-    found.extend(static_pods.iter().flatten().flat_map(|(file, pod)| kube_vip::addresses(file, pod)));
+    for (file, manifest) in static_pods.iter().flatten() {
+        if let Manifest::Pod(pod) = manifest {
+            found.extend(kube_vip::addresses(file, pod));
+        }
+    }
     found.sort();
     found.dedup_by_key(|found| found.address);
     Ok(found)
