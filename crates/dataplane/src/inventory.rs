@@ -116,11 +116,24 @@ pub fn inventory(assessment: &Assessment) -> Vec<Holding> {
 }
 
 impl Assessment {
-    /// The known neighbours that have anything on this node.
+    /// The chains that packets can reach, as far as rules were read.
+    pub fn chains_in_use(&self) -> impl Iterator<Item = (&Table, &str)> {
+        self.snapshot.tables().flat_map(|table| {
+            let reached = table.reachable(table.hooked().map(|(name, _)| name));
+            reached.into_iter().map(move |chain| (table, chain))
+        })
+    }
+
+    /// The known neighbours that act on packets: by a chain or rule in use, or a link with an address. Sets
+    /// and unhooked chains outlast the program that made them.
     pub fn neighbours(&self) -> BTreeSet<Neighbour> {
-        let owners = inventory(self).into_iter().map(|holding| holding.owner);
-        owners
-            .filter_map(|owner| if let Owner::Neighbour(neighbour) = owner { Some(neighbour) } else { None })
-            .collect()
+        let mut found = BTreeSet::new();
+        for (table, chain) in self.chains_in_use() {
+            found.extend(Neighbour::of_chain(&table.id, chain));
+            found.extend(table.rules(chain).iter().filter_map(|rule| rule_owner(&table.id, rule)));
+        }
+        let links = self.snapshot.links.items().iter().filter(|link| !link.addresses.is_empty());
+        found.extend(links.filter_map(|link| Neighbour::of_link(&link.name)));
+        found
     }
 }

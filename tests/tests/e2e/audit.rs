@@ -144,7 +144,7 @@ fn audit_finds_each_item_and_says_where_it_could_not_look() {
         .says("Context closed: COULD NOT LOOK")
         .says("EKS");
 
-    // A second DaemonSet that makes no whole split, and Cilium beside both.
+    // A second DaemonSet that makes no whole split, and three replacements beside both.
     let (sets, maps) =
         ("/apis/apps/v1/namespaces/kube-system/daemonsets", "/api/v1/namespaces/kube-system/configmaps");
     for (name, container) in [("kube-proxy-nftables", "kube-proxy"), ("cilium", "cilium-agent")] {
@@ -153,6 +153,14 @@ fn audit_finds_each_item_and_says_where_it_could_not_look() {
         let labels = json!({"proxyshift.dev/kube-proxy": "nftables"});
         lab.api.post(sets, json!({"metadata": {"name": name, "labels": labels}, "spec": spec}));
     }
+    for name in ["antrea-agent", "ovnkube-node"] {
+        let mut spec = lab.api.get(&format!("{sets}/kube-proxy"))["spec"].take();
+        spec["template"]["spec"]["containers"] = json!([{"name": name, "image": name}]);
+        spec["template"]["spec"]["volumes"] = json!([{"name": "c", "configMap": {"name": "antrea-config"}}]);
+        lab.api.post(sets, json!({"metadata": {"name": name}, "spec": spec}));
+    }
+    let antrea = json!({"antrea-agent.conf": "antreaProxy: {proxyAll: true}"});
+    lab.api.post(maps, json!({"metadata": {"name": "antrea-config"}, "data": antrea}));
     lab.api.post(
         maps,
         json!({"metadata": {"name": "cilium-config"}, "data": {"kube-proxy-replacement": "true"}}),
@@ -165,7 +173,7 @@ fn audit_finds_each_item_and_says_where_it_could_not_look() {
         .success()
         .says("iptables (unset: the release's default) in DaemonSet kube-proxy-nftables")
         .says("The split is not whole")
-        .says("Cilium serves Services in kube-proxy's place");
+        .says("Cilium and Antrea and OVN-Kubernetes serve Services");
 }
 
 #[test]

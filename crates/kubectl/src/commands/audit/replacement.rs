@@ -1,13 +1,21 @@
 //! DaemonSets that serve Services in kube-proxy's place, or run it under another name.
 
 use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, items};
-use proxyshift_model::Flags;
+use proxyshift_model::{Flags, first_document};
 use serde_json::Value;
 
 use super::check::{Answer, State};
 
 const FELIX: &str = "/apis/crd.projectcalico.org/v1/felixconfigurations/default";
-const CONTAINERS: [&str; 4] = ["cilium-agent", "calico-node", "kube-router", "kube-proxy"];
+const CONTAINERS: [&str; 7] = [
+    "cilium-agent",
+    "calico-node",
+    "kube-router",
+    "antrea-agent",
+    "ovnkube-node",
+    "ovnkube-controller",
+    "kube-proxy",
+];
 
 /// Those with one of [`CONTAINERS`].
 pub struct DaemonSets(Vec<Value>);
@@ -40,6 +48,15 @@ impl DaemonSets {
         found.extend(
             self.with("kube-router").any(|(_, router)| router_replaces(router)).then_some("kube-router"),
         );
+        for (set, _) in self.with("antrea-agent").filter(|(set, _)| !is_for_windows(set)) {
+            // Older releases add a hash to the name.
+            for name in mounted_config_maps(set).filter(|name| name.starts_with("antrea-config")) {
+                let config = api.get("read Antrea's ConfigMap", &config_map(set, name)).await?;
+                found.extend(antrea_replaces(&config.unwrap_or_default()).then_some("Antrea"));
+            }
+        }
+        let ovn = self.with("ovnkube-node").chain(self.with("ovnkube-controller")).next();
+        found.extend(ovn.map(|_| "OVN-Kubernetes"));
         found.dedup();
         Ok(found)
     }
@@ -49,8 +66,7 @@ impl DaemonSets {
         let mut found = Vec::new();
         for (object, _) in self.with("kube-proxy").filter(|(set, _)| !is_for_windows(set)) {
             let mut set = ProxyDaemonSet { object: object.clone(), config_map: None };
-            let volumes = items(&object["spec"]["template"]["spec"]["volumes"]);
-            for name in volumes.filter_map(|volume| volume["configMap"]["name"].as_str()) {
+            for name in mounted_config_maps(object) {
                 if set.config().is_err() {
                     set.config_map =
                         api.get("read kube-proxy's ConfigMap", &config_map(object, name)).await?;
@@ -64,10 +80,17 @@ impl DaemonSets {
 
 pub fn answer(found: &[&str]) -> Answer {
     match found {
-        [] => Answer::new(State::Ok, "none of Cilium, Calico eBPF or kube-router replaces kube-proxy"),
+        [] => Answer::new(
+            State::Ok,
+            "none of Cilium, Calico eBPF, kube-router, Antrea or OVN-Kubernetes replaces kube-proxy",
+        ),
         _ => Answer::new(
             State::Attention,
-            format!("{} serves Services in kube-proxy's place", found.join(" and ")),
+            format!(
+                "{} {} Services in kube-proxy's place",
+                found.join(" and "),
+                if found.len() == 1 { "serves" } else { "serve" }
+            ),
         )
         .advice("Where it does, there is no mode to move."),
     }
@@ -81,6 +104,11 @@ fn is_for_windows(set: &Value) -> bool {
     set["spec"]["template"]["spec"]["nodeSelector"]["kubernetes.io/os"] == "windows"
 }
 
+fn mounted_config_maps(set: &Value) -> impl Iterator<Item = &str> {
+    items(&set["spec"]["template"]["spec"]["volumes"])
+        .filter_map(|volume| volume["configMap"]["name"].as_str())
+}
+
 /// The path of one in the DaemonSet's namespace.
 fn config_map(set: &Value, name: &str) -> String {
     format!(
@@ -91,6 +119,12 @@ fn config_map(set: &Value, name: &str) -> String {
 
 fn cilium_replaces(config_map: &Value) -> bool {
     matches!(config_map["data"]["kube-proxy-replacement"].as_str(), Some("true" | "strict"))
+}
+
+fn antrea_replaces(config_map: &Value) -> bool {
+    let text = config_map["data"]["antrea-agent.conf"].as_str().unwrap_or_default();
+    let config = first_document(text.as_bytes()).ok().flatten().unwrap_or_default();
+    config["antreaProxy"]["proxyAll"] == true && config["antreaProxy"]["enable"] != false
 }
 
 /// Felix's environment wins over its resource.
@@ -117,6 +151,15 @@ mod tests {
         {
             let config_map = parsed(&format!("data: {{kube-proxy-replacement: {level}}}"));
             assert_eq!(cilium_replaces(&config_map), expected, "{level}");
+        }
+        for (proxy, expected) in [
+            ("proxyAll: true", true),
+            ("proxyAll: false", false),
+            ("proxyAll: true, enable: false", false),
+            ("[", false),
+        ] {
+            let config_map = parsed(&format!("data: {{antrea-agent.conf: 'antreaProxy: {{{proxy}}}'}}"));
+            assert_eq!(antrea_replaces(&config_map), expected, "{proxy}");
         }
         for (container, felix, expected) in [
             ("{}", "{}", false),

@@ -1,3 +1,4 @@
+use proxyshift_kernel::ruleset::Action;
 use proxyshift_model::{Finding, KubeProxy, Mode, Observation, Release, Setting, SyncState};
 
 use super::configure;
@@ -35,8 +36,20 @@ pub(in crate::checks) fn replacement(facts: &Facts) -> Option<String> {
         (has("cilium_host") && facts.traffic.cilium_replaces.unwrap_or(never_ran), "Cilium"),
         (has("bpfin.cali"), "Calico's eBPF dataplane"),
         (has("kube-dummy-if"), "kube-router"),
+        (has("ovn-k8s-mp0"), "OVN-Kubernetes"),
+        ((has("antrea-gw0") || has("ovs-system")) && antrea_proxies_all(facts), "Antrea's proxyAll"),
     ];
     found.into_iter().find_map(|(present, name)| present.then(|| name.to_owned()))
+}
+
+/// Without proxyAll, Antrea serves only pods, and leads no NodePort from the host into its switch.
+fn antrea_proxies_all(facts: &Facts) -> bool {
+    facts.assessment.chains_in_use().any(|(table, chain)| match (&*table.id.name, chain) {
+        ("nat", "ANTREA-PREROUTING" | "ANTREA-OUTPUT") => {
+            table.rules(chain).iter().any(|rule| matches!(rule.action, Action::Dnat { .. }))
+        }
+        (table, chain) => table == "antrea" && chain.ends_with("-proxy-all"),
+    })
 }
 
 fn sync(facts: &Facts, proxy: &KubeProxy) -> Option<Finding> {

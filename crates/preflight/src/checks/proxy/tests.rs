@@ -112,6 +112,9 @@ fn a_replacement_needs_evidence_and_no_kube_proxy() {
         ("vxlan.calico", false, None, false),
         ("kube-dummy-if", false, None, true),
         ("kube-bridge", false, None, false),
+        ("ovn-k8s-mp0", true, None, true),
+        ("ovn0", false, None, false),
+        ("antrea-gw0", false, None, false),
     ] {
         let mut facts = plain();
         facts.assessment.snapshot.links = Source::Present(vec![link(name, "")]);
