@@ -3,7 +3,7 @@
 use proxyshift_dataplane::catalogue;
 use proxyshift_model::{Finding, Mode, printable};
 
-use super::{leaves, runs_in_a_pod, shown};
+use super::{leaves, notice, runs_in_a_pod, shown};
 use crate::{
     Facts,
     facts::host::programs::{Nft, Surroundings, Version},
@@ -117,6 +117,15 @@ fn host_nft(facts: &Facts, own: Option<Version>) -> Finding {
             "the host's nft may crash on the sets that kube-proxy writes, and with it the host's firewall",
         )
         .fix("apt-get install --only-upgrade nftables || dnf upgrade nftables"),
+        // Sets that are there already are judged apart. More are to be expected only from a firewall.
+        Some(own)
+            if crashes(own, host)
+                && facts.host.firewall.as_ref().is_ok_and(|firewall| firewall.tables.is_empty()) =>
+        {
+            notice(
+                "kube-proxy's nft would crash on a set made with the host's newer nft, which loads no firewall",
+            )
+        }
         Some(own) if crashes(own, host) => {
             Finding::warn("kube-proxy's nft may crash on sets that the host's newer nft makes")
                 .fix(NEWER_IMAGE)
@@ -217,6 +226,8 @@ mod tests {
         ] {
             let mut facts = node(Mode::Iptables, Mode::Nftables, own, &[]);
             facts.host.nft = nft(host);
+            assert!(host != "1.1.2" || check(&facts).status == Pass, "no firewall makes sets");
+            facts.host.firewall.as_mut().unwrap().tables.insert("inet filter".into());
             assert_eq!(check(&facts).status, expected, "{own} beside {host}");
         }
         assert_eq!(check(&Facts::bare(Mode::Nftables, Observation::Absent)).status, Pass);

@@ -25,20 +25,23 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
         parts.push(lost.evidence(evidence).fix(configure(proxy, &settings)));
     }
     if next.settings(to).masquerade_all && !in_force.settings(from).masquerade_all {
-        parts.push(Finding::warn(format!(
-            "{to} mode has masqueradeAll set, so pods would no longer see their clients' addresses"
-        )));
-    }
-    if !translation.dropped.is_empty() {
-        let evidence = translation
-            .dropped
-            .iter()
-            .map(|Setting { path, value }| printable(&format!("{path}: {value}")).into_owned());
         parts.push(
-            Finding::warn(format!("{to} mode has nothing like {}", names(&translation.dropped)))
-                .evidence(evidence),
+            Finding::warn(format!(
+                "{to} mode has masqueradeAll set, so pods would no longer see their clients' addresses"
+            ))
+            .fix(configure(
+                proxy,
+                &[Setting::new(
+                    format!("{}.masqueradeAll", if to == Mode::Ipvs { Mode::Iptables } else { to }),
+                    false,
+                )],
+            )),
         );
     }
+    let dropped = translation.dropped.iter().map(|Setting { path, value }| {
+        printable(&format!("{to} mode has nothing like {path}: {value}")).into_owned()
+    });
+    parts.push(Finding::pass("").evidence(dropped));
     if from == Mode::Ipvs && matches!(in_force.scheduler.as_deref(), Some("sh" | "mh")) {
         parts.push(
             Finding::warn("clients that the scheduler's hash keeps on one backend would be spread at random")

@@ -4,7 +4,7 @@ use super::configure;
 use crate::Facts;
 
 pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
-    let running = proxy.mode;
+    let (running, target) = (proxy.mode, facts.target);
     let pin = || configure(proxy, &[Setting::new("mode", running.as_str())]);
     let mut parts = Vec::new();
     match &proxy.configured {
@@ -15,13 +15,18 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
             let next = configured.mode;
             let summary =
                 format!("kube-proxy runs in {running} mode, but any restart would switch it to {next}");
-            parts.push(Finding::warn(summary).fix(pin()));
+            // Pinning the old mode would undo the move that is being prepared.
+            let finish = format!(
+                "# Move now, before a restart does it with an outage:\nproxyshift migrate --to {target}"
+            );
+            parts.push(Finding::warn(summary).fix(if running == target { pin() } else { finish }));
         }
         Some(configured) if configured.defaulted && running != Mode::Nftables => {
-            parts.push(
-                Finding::warn("the mode is unset, so the upgrade to 1.40 will switch it to nftables")
-                    .fix(pin()),
-            );
+            let summary = "the mode is unset, so the upgrade to 1.40 will switch it to nftables";
+            parts.push(match running == target {
+                true => Finding::warn(summary).fix(pin()),
+                false => Finding::pass("").evidence([summary]),
+            });
         }
         Some(_) => {}
     }
@@ -29,8 +34,11 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
         let summary = format!("rules of {other} mode are hooked beside those of {running} mode");
         parts.push(Finding::warn(summary).fix("proxyshift cleanup"));
     }
-    if running == Mode::Ipvs || facts.target == Mode::Ipvs {
-        parts.push(Finding::warn("ipvs mode is deprecated: off by default in 1.40, and removed in 1.43"));
+    let deprecated = "ipvs mode is deprecated: off by default in 1.40, and removed in 1.43";
+    if target == Mode::Ipvs {
+        parts.push(Finding::warn(deprecated).fix("proxyshift check --to nftables"));
+    } else if running == Mode::Ipvs {
+        parts.push(Finding::pass("").evidence([deprecated]));
     }
     Finding::combine(parts, &format!("{running} mode is configured and running, and no other is programmed"))
 }

@@ -40,7 +40,8 @@ const BUGS: &[Bug] = &[
         // Only the image's newer nft cures it. The earlier patches changed just how sets are listed.
         fixed: &[(37, 0)],
         bites: |facts, _| has_foreign_sets(facts) && !reads_newer_sets(facts),
-        status: Severity::Warn,
+        // `nft-version` blocks if one of these sets really is of that kind.
+        status: Severity::Pass,
         effect: "has an nft that reads other programs' sets, and crashes on one written by nft 1.1.2 or later",
         otherwise: None,
         source: 136786,
@@ -138,7 +139,10 @@ impl Bug {
         let upgrade = self.fixed.iter().find(|(minor, _)| *minor >= release.minor);
         let upgrade = upgrade.map(|(minor, patch)| format!("Upgrade kube-proxy to 1.{minor}.{patch} first."));
         let advice = upgrade.as_deref().into_iter().chain(self.otherwise).map(|line| format!("# {line}"));
-        Finding::new(self.status, format!("kube-proxy {release} {}", self.effect))
+        let summary = format!("kube-proxy {release} {}", self.effect);
+        // Of a part that passes, only the evidence is shown.
+        Finding::new(self.status, &summary)
+            .evidence((self.status == Severity::Pass).then_some(summary))
             .evidence([format!("https://github.com/kubernetes/kubernetes/issues/{}", self.source)])
             .fix(advice.collect::<Vec<_>>().join("\n"))
     }

@@ -128,15 +128,23 @@ fn a_replacement_needs_evidence_and_no_kube_proxy() {
 
 #[test]
 fn drift_is_an_edited_unset_leftover_or_doomed_mode() {
-    for (mode, defaulted) in [(Nftables, false), (Iptables, true)] {
+    let (pin, migrate) = ("mode: \"iptables\"", "migrate --to nftables");
+    for (mode, defaulted, target, status, fix) in [
+        (Nftables, false, Iptables, Warn, pin),
+        (Iptables, true, Iptables, Warn, pin),
+        (Nftables, false, Nftables, Warn, migrate),
+        (Ipvs, false, Nftables, Warn, migrate),
+        (Iptables, true, Nftables, Pass, ""),
+    ] {
         let configured = Some(ConfiguredMode { mode, defaulted, file: None });
-        let facts = node(KubeProxy { configured, ..proxy(Iptables, "1.34.3", "") }, Nftables);
-        assert!(expect(&facts, "mode-drift", Warn).ends_with("mode: \"iptables\""));
+        let facts = node(KubeProxy { configured, ..proxy(Iptables, "1.34.3", "") }, target);
+        assert!(expect(&facts, "mode-drift", status).ends_with(fix), "{mode} {defaulted} {target}");
     }
     let mut facts = plain();
     facts.assessment.programmed.push(Plane { mode: Nftables, backend: Backend::Nft, family: Family::V4 });
     expect(&facts, "mode-drift", Warn);
-    expect(&node(proxy(Ipvs, "1.34.3", ""), Nftables), "mode-drift", Warn);
+    expect(&node(proxy(Ipvs, "1.34.3", ""), Ipvs), "mode-drift", Warn);
+    expect(&node(proxy(Ipvs, "1.34.3", ""), Nftables), "mode-drift", Pass);
 }
 
 #[test]
@@ -187,14 +195,16 @@ fn each_other_bug_has_a_near_miss_in_release_and_in_circumstance() {
         ("142183", "1.37.0", "1.36.9", |_, _| ()),
     ];
     for (source, with_bug, without, circumstance) in rows {
-        for (release, on, status) in [(with_bug, true, Warn), (with_bug, false, Pass), (without, true, Pass)]
+        for (release, on, applies) in
+            [(with_bug, true, true), (with_bug, false, false), (without, true, false)]
         {
+            let status = if applies && source != "136786" { Warn } else { Pass };
             let yaml = if on && source == "142183" { relay } else { "" };
             let mut facts = node(proxy(Iptables, release, yaml), Nftables);
             circumstance(&mut facts, on);
             let finding = with_proxy(&facts, known_bugs::check);
             let cited = finding.evidence.concat().ends_with(source);
-            assert_eq!((finding.status, cited), (status, status == Warn), "{source} {release} {on}");
+            assert_eq!((finding.status, cited), (status, applies), "{source} {release} {on}");
         }
     }
 }
@@ -208,6 +218,7 @@ fn only_lost_masquerading_blocks() {
         (Iptables, "iptables: {minSyncPeriod: 10s}", Warn),
         (Iptables, "nftables: {masqueradeAll: true}", Warn),
         (Ipvs, "ipvs: {scheduler: mh}", Warn),
+        (Ipvs, "ipvs: {scheduler: lc, strictARP: true}", Pass),
         (Iptables, "ipvs: {scheduler: mh, strictARP: true}", Pass),
     ] {
         expect(&node(proxy(mode, "1.34.3", yaml), Nftables), "config-carry-over", status);
