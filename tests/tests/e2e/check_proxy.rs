@@ -5,7 +5,10 @@ use std::time::Duration;
 use proxyshift_lab::{Backend, Lab, Pod, Proxy, Service, eventually, tcp};
 use serde_json::{Value, json};
 
-use crate::scenes::{answers, expect};
+use crate::{
+    check_neighbours,
+    scenes::{answers, expect},
+};
 
 /// The host's files are the lab's own, so that this machine's play no part.
 fn check(lab: &Lab, target: &str) -> Value {
@@ -122,7 +125,7 @@ fn an_interface_prefix_stops_only_the_releases_said_to_have_the_bug() {
 
 #[test]
 #[ignore = "needs root: cargo lab test"]
-fn ipvs_modes_fallback_under_a_local_policy_is_seen() {
+fn what_only_ipvs_mode_does_is_seen() {
     let lab = Lab::with_ipvs();
     let local = |name, address, pod, port| {
         Service::new(name, address, &[pod]).node_port(port).spec(json!({"externalTrafficPolicy": "Local"}))
@@ -130,6 +133,7 @@ fn ipvs_modes_fallback_under_a_local_policy_is_seen() {
     lab.api.create([
         local("here", "10.96.0.12", Pod::A, 30080),
         local("away", "10.96.0.13", Pod::Remote, 30081),
+        check_neighbours::with_external_ips(),
     ]);
     lab.start_proxy(Proxy::mode("ipvs"));
     assert!(lab.ext.ask(tcp("192.168.60.10:30080").timeout(Duration::from_secs(10))).answered());
@@ -138,4 +142,5 @@ fn ipvs_modes_fallback_under_a_local_policy_is_seen() {
     assert!(evidence.contains(":30081") && !evidence.contains(":30080"), "{evidence}");
     expect(&report, "nodeport-addresses", "block");
     expect(&report, "localhost-nodeports", "pass");
+    check_neighbours::in_ipvs_mode(&lab);
 }

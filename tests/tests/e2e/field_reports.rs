@@ -54,7 +54,7 @@ fn rules_that_their_owners_write_only_once_outlive_a_cleanup() {
                 iptables -t raw -A PREROUTING $cache 'NodeLocal DNS Cache: skip conntrack' -j NOTRACK
                 iptables -I INPUT $cache 'NodeLocal DNS Cache: allow DNS traffic' -j ACCEPT
             done");
-        expect(&node, "neighbours", "warn", "nodelocaldns has 169.254.20.10");
+        expect(&node, "neighbours", "pass", "nodelocaldns has 169.254.20.10");
         let before = rules(&node);
         node.proxyshift("cleanup --mode iptables --apply").success();
         rules(&node).assert_same(&before.filter(|line| !is_kube_proxys(line)));
@@ -149,9 +149,11 @@ fn the_live_mode_stays_and_residue_is_ranked(lab: &Lab) {
 }
 
 fn neighbours_that_did_not_follow_are_named(lab: &Lab) {
-    lab.sh("iptables -t nat -N cali-PREROUTING");
+    lab.sh("ipset create cali40all-ipam-pools hash:net; iptables -t nat -N cali-PREROUTING");
+    assert!(!expect(lab, "neighbours", "pass", "").to_string().contains("Calico"), "these are leftovers");
+    lab.sh("iptables -t nat -A PREROUTING -j cali-PREROUTING");
     expect(lab, "neighbours", "warn", "Calico writes iptables rules");
-    lab.sh(&format!("iptables -t nat -X cali-PREROUTING; {AWS_CNI}"));
+    lab.sh(&format!("iptables -t nat -D PREROUTING -j cali-PREROUTING; {AWS_CNI}"));
     expect(lab, "neighbours", "warn", "secondary ENIs");
 }
 

@@ -10,6 +10,7 @@ mod api_faults;
 mod audit;
 mod chart;
 mod check_host;
+mod check_neighbours;
 mod check_proxy;
 mod check_rules;
 mod cleanup;

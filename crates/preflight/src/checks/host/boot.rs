@@ -3,7 +3,7 @@
 use proxyshift_dataplane::catalogue::NFTABLES_TABLE;
 use proxyshift_model::{Backend, Finding, Mode};
 
-use super::{quoted, shown};
+use super::{leaves, quoted, shown};
 use crate::{Facts, facts::host::firewall::BootFirewall, shell};
 
 const DROP_INS: &str = "/etc/systemd/system/nftables.service.d";
@@ -54,7 +54,11 @@ fn flush_own_tables(firewall: &BootFirewall) -> String {
 }
 
 pub(super) fn forwarding(facts: &Facts) -> Option<Finding> {
-    match facts.host.forwards_at_boot.as_ref()? {
+    const NAMES: [&str; 2] = ["net.ipv4.ip_forward", "net.ipv4.conf.all.forwarding"];
+    if !leaves(facts, Mode::Ipvs) {
+        return None;
+    }
+    match facts.host.boot_sysctls.as_ref()?.as_ref().map(|boot| boot.is_on(&NAMES) == Some(true)) {
         Ok(true) => None,
         Ok(false) => Some(
             Finding::warn("only ipvs mode turns ip_forward on, so it may be off after the next boot")

@@ -1,10 +1,13 @@
 //! Findings about the host: its kernel, programs and files.
 
+mod arp;
 mod boot;
 mod cni;
 mod kernel;
+mod loopback;
 mod neighbours;
 mod nft;
+mod saved;
 mod static_pods;
 
 use std::path::Path;

@@ -2,10 +2,9 @@
 
 use ipnet::IpNet;
 use proxyshift_dataplane::{Neighbour, catalogue::IPVS_LINK};
-use proxyshift_kernel::ruleset::Table;
 use proxyshift_model::{Finding, Mode, ProxyConfig};
 
-use super::{boot, leaves};
+use super::{arp, boot, leaves, loopback, notice, saved};
 use crate::Facts;
 
 const FLANNELS_BIT: u8 = 14;
@@ -13,6 +12,7 @@ const FLANNELS_BIT: u8 = 14;
 pub(super) fn check(facts: &Facts) -> Finding {
     let present = facts.assessment.neighbours();
     let mut parts = vec![boot::flush_ruleset(facts), boot::forwarding(facts), service_routes(facts)];
+    parts.extend([saved::check(facts), loopback::check(facts), arp::check(facts)]);
     let is_move = facts.is_move();
     parts.push(metallb(facts).filter(|_| is_move));
     parts.extend(present.iter().map(|&neighbour| match neighbour {
@@ -34,25 +34,36 @@ pub(super) fn check(facts: &Facts) -> Finding {
     Finding::combine(parts.into_iter().flatten(), "no known neighbour depends on the mode")
 }
 
-fn has_table(facts: &Facts, neighbour: Neighbour) -> bool {
-    facts.assessment.snapshot.tables().any(|table| Neighbour::of_table(&table.id) == Some(neighbour))
-}
-
 /// What the next kube-proxy will read.
 fn next_config(facts: &Facts) -> Option<&ProxyConfig> {
     facts.proxy()?.next_config()
 }
 
 fn calico(facts: &Facts) -> Option<Finding> {
-    let (on_nftables, to_nftables) = (has_table(facts, Neighbour::CALICO), facts.target == Mode::Nftables);
+    let in_use = facts.assessment.chains_in_use();
+    let own =
+        in_use.filter(|(table, chain)| Neighbour::of_chain(&table.id, chain) == Some(Neighbour::CALICO));
+    let tables = Vec::from_iter(own.map(|(table, _)| &table.id));
+    let (on_nftables, to_nftables) =
+        (tables.iter().any(|id| id.name == "calico"), facts.target == Mode::Nftables);
+    if !on_nftables && !tables.iter().any(|id| id.is_iptables()) {
+        return None;
+    }
     if on_nftables == to_nftables {
         let restarts = facts.is_move() && (facts.target == Mode::Ipvs || leaves(facts, Mode::Ipvs));
-        return restarts.then(|| Finding::warn("Calico's Felix restarts when kube-ipvs0 comes or goes"));
+        return restarts.then(|| notice("Calico's Felix restarts when kube-ipvs0 comes or goes"));
+    }
+    // Its nftables dataplane needs kube-proxy to have moved first.
+    if to_nftables && facts.is_move() {
+        return Some(notice(
+            "Calico writes iptables rules: from 3.32 it follows by itself; otherwise change its dataplane once all nodes have moved",
+        ));
     }
     let (now, dataplane) = if to_nftables { ("iptables", "Nftables") } else { ("nftables", "Iptables") };
     let fix = format!(
         "# With NFTablesMode Auto (the default from Calico 3.32) Felix follows by itself. Otherwise, with 3.30 or\n\
-         # later, set NFTablesMode in the FelixConfiguration, or with the operator, for the whole cluster:\n\
+         # later, set NFTablesMode in the FelixConfiguration, or with the operator. This is for the whole cluster,\n\
+         # so wait until every node runs the same mode:\n\
          kubectl patch installation default --type merge -p '{{\"spec\":{{\"calicoNetwork\":{{\"linuxDataplane\":\"{dataplane}\"}}}}}}'"
     );
     Some(
@@ -63,11 +74,15 @@ fn calico(facts: &Facts) -> Option<Finding> {
 
 fn aws(facts: &Facts) -> Option<Finding> {
     const CHAIN: &str = "AWS-CONNMARK-CHAIN-0";
-    if facts.target != Mode::Nftables || has_table(facts, Neighbour::AWS_VPC_CNI) {
+    let has_table = facts
+        .assessment
+        .snapshot
+        .tables()
+        .any(|table| Neighbour::of_table(&table.id) == Some(Neighbour::AWS_VPC_CNI));
+    if facts.target != Mode::Nftables || has_table {
         return None;
     }
-    let marks = |table: &&Table| table.chains.contains_key(CHAIN);
-    let table = facts.assessment.snapshot.tables().find(marks)?;
+    let (table, _) = facts.assessment.chains_in_use().find(|(_, chain)| *chain == CHAIN)?;
     let finding = match facts.is_move() {
         true => Finding::block(
             "the AWS VPC CNI would mark connections before they are translated, so pods on secondary ENIs lose Services",
@@ -86,37 +101,22 @@ fn aws(facts: &Facts) -> Option<Finding> {
 
 fn node_local_dns(facts: &Facts) -> Option<Finding> {
     let addresses = facts.assessment.snapshot.link("nodelocaldns").map_or(&[][..], |link| &link.addresses);
-    let (summary, fix) = match facts.target {
-        Mode::Nftables => (
-            "NodeLocal DNSCache writes only iptables rules, and is not tested with nftables mode upstream",
-            "# Leave its -localip and the kubelet's clusterDNS as they are while you may still go back.\n\
-             # After the move, query each of its addresses from a pod, by UDP and by TCP.",
+    let finding = match facts.target {
+        Mode::Nftables => notice(
+            "NodeLocal DNSCache is not tested with nftables mode upstream: leave its -localip as it is, and query it after the move",
         ),
-        Mode::Ipvs if addresses.iter().filter(|address| address.addr().is_ipv4()).count() > 1 => (
-            "NodeLocal DNSCache binds the kube-dns address, which ipvs mode takes for itself",
-            "# Keep only the link-local address in its -localip, and make that the kubelet's clusterDNS.",
-        ),
+        Mode::Ipvs if addresses.iter().filter(|address| address.addr().is_ipv4()).count() > 1 => {
+            Finding::warn("NodeLocal DNSCache binds the kube-dns address, which ipvs mode takes for itself")
+                .fix("# Keep only the link-local address in its -localip, and make that the kubelet's clusterDNS.")
+        }
         _ => return None,
     };
-    Some(
-        Finding::warn(summary)
-            .evidence(addresses.iter().map(|address| format!("nodelocaldns has {address}")))
-            .fix(fix),
-    )
+    Some(finding.evidence(addresses.iter().map(|address| format!("nodelocaldns has {address}"))))
 }
 
 fn firewalld(facts: &Facts) -> Option<Finding> {
-    let pods = next_config(facts).map_or(&[][..], |config| &config.cluster_cidrs);
-    let trust: String = pods
-        .iter()
-        .map(|range| format!("firewall-cmd --permanent --zone=trusted --add-source={range}\n"))
-        .collect();
-    (facts.target == Mode::Nftables).then(|| {
-        Finding::warn("firewalld must admit Service traffic itself, since nftables mode accepts nothing on its behalf").fix(format!(
-            "# For the default NodePort range. A reload can remove hostPort rules until their pods restart.\n\
-             {trust}firewall-cmd --permanent --add-port=30000-32767/tcp --add-port=30000-32767/udp\nfirewall-cmd --reload"
-        ))
-    })
+    (facts.target == Mode::Nftables)
+        .then(|| notice("firewalld must admit Service traffic itself: forward-policy and input-policy say whether it does"))
 }
 
 fn flannel(facts: &Facts) -> Option<Finding> {
@@ -173,7 +173,11 @@ fn service_routes(facts: &Facts) -> Option<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use proxyshift_kernel::{Source, links::Link, ruleset::TableId};
+    use proxyshift_kernel::{
+        Source,
+        links::Link,
+        ruleset::{Base, Chain, ChainKind, Hook, Table, TableId},
+    };
     use proxyshift_model::{Backend, Family, Mode::*, Observation, Severity::*};
 
     use super::*;
@@ -194,23 +198,33 @@ mod tests {
     #[test]
     fn neighbours_are_judged_by_their_tables_and_the_direction() {
         for (from, to, objects, config, expected) in [
-            (Iptables, Nftables, "nat/cali-PREROUTING", "", Warn),
+            (Iptables, Nftables, "nat/cali-PREROUTING", "", Pass),
+            (Nftables, Nftables, "nat/cali-PREROUTING", "", Warn),
+            (Nftables, Nftables, "nat/cali-unhooked", "", Pass),
+            (Nftables, Iptables, "calico/unhooked", "", Pass),
+            (Nftables, Iptables, "calico-arp/c nat/cali-PREROUTING", "", Pass),
             (Iptables, Nftables, "calico/c", "", Pass),
-            (Ipvs, Nftables, "calico/c", "", Warn),
+            (Ipvs, Nftables, "calico/c", "", Pass),
             (Nftables, Iptables, "calico/c", "", Warn),
             (Nftables, Nftables, "calico/c", "", Pass),
             (Ipvs, Ipvs, "nat/cali-PREROUTING", "", Pass),
             (Iptables, Nftables, "nat/AWS-CONNMARK-CHAIN-0", "", Block),
             (Iptables, Nftables, "nat/AWS-CONNMARK-CHAIN-0 aws-cni/c", "", Pass),
             (Ipvs, Iptables, "nat/AWS-CONNMARK-CHAIN-0", "", Pass),
-            (Iptables, Nftables, "firewalld/c", "", Warn),
+            (Iptables, Nftables, "firewalld/c", "", Pass),
             (Nftables, Iptables, "firewalld/c", "", Pass),
             (Iptables, Nftables, "nat/FLANNEL-POSTRTG", "nftables: {masqueradeBit: 12}", Warn),
             (Iptables, Nftables, "nat/FLANNEL-POSTRTG", "", Pass),
         ] {
+            let base =
+                Base { hook: Hook::Prerouting, priority: 0, kind: ChainKind::Nat, drops_by_default: false };
             let tables =
                 objects.split(' ').filter_map(|object| object.split_once('/')).map(|(name, chain)| Table {
-                    chains: [(chain.to_owned(), Default::default())].into(),
+                    chains: [(
+                        chain.to_owned(),
+                        Chain { base: (!chain.ends_with("unhooked")).then_some(base), rules: None },
+                    )]
+                    .into(),
                     ..Table::new(TableId::new(Backend::Nft, Family::V4, name))
                 });
             let mut facts = Facts::bare(to, running(from, "1.34.3"));
@@ -224,7 +238,7 @@ mod tests {
     fn the_dns_cache_must_leave_the_kube_dns_address_to_ipvs() {
         let both = ["169.254.20.10/32", "10.96.0.10/32"];
         for (to, addresses, expected) in
-            [(Ipvs, &both[..], Warn), (Ipvs, &both[..1], Pass), (Nftables, &both, Warn)]
+            [(Ipvs, &both[..], Warn), (Ipvs, &both[..1], Pass), (Nftables, &both, Pass)]
         {
             let mut facts = Facts::bare(to, running(Iptables, "1.34.3"));
             facts.assessment.snapshot.links = link("nodelocaldns", addresses);

@@ -2,7 +2,8 @@
 
 use std::{
     fmt::Display,
-    io::{self, ErrorKind},
+    fs::File,
+    io::{self, BufRead, BufReader, ErrorKind, Read as _},
     path::{Path, PathBuf},
 };
 
@@ -13,6 +14,9 @@ use serde_json::Value;
 use super::Read;
 
 const MOST_ENTRIES: usize = 1000;
+/// The saved rules of 10,000 Services take 30 MB.
+const LARGEST_DUMP: u64 = 256 << 20;
+const LONGEST_LINE: u64 = 64 << 10;
 
 pub(super) fn unreadable(path: &Path, cause: impl Display) -> String {
     let cause = clipped(cause.to_string().lines().next().unwrap_or_default(), 200);
@@ -57,6 +61,24 @@ pub(super) fn text(root: &ProcessView, path: &Path) -> Read<Option<String>> {
     let file = if_present(path, root.read(path))?;
     let text = file.as_ref().map(|(bytes, _)| String::from_utf8_lossy(bytes));
     Ok(text.map(|text| text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")))
+}
+
+/// For a file that may be too large to hold. A longer line than any rule comes in pieces.
+pub(super) fn lines(root: &ProcessView, path: &Path) -> Read<impl Iterator<Item = Read<String>>> {
+    let found = if_present(path, root.resolve(path))?.map(|found| outside(root, &found.path));
+    let file = if_present(path, found.filter(|found| found.is_file()).map(File::open).transpose())?.flatten();
+    if file.as_ref().is_some_and(|file| file.metadata().is_ok_and(|metadata| metadata.len() > LARGEST_DUMP)) {
+        return Err(unreadable(path, "it is larger than 256 MiB"));
+    }
+    let mut reader = file.map(|file| BufReader::new(file.take(LARGEST_DUMP)));
+    Ok(std::iter::from_fn(move || {
+        let mut line = Vec::new();
+        match reader.as_mut()?.take(LONGEST_LINE).read_until(b'\n', &mut line) {
+            Ok(0) => None,
+            Ok(_) => Some(Ok(String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').to_owned())),
+            Err(error) => Some(Err(unreadable(path, error))),
+        }
+    }))
 }
 
 /// The first document of a YAML or JSON file.

@@ -17,6 +17,8 @@ const FAMILIES: [&str; 6] = ["ip", "ip6", "inet", "arp", "bridge", "netdev"];
 pub(crate) struct BootFirewall {
     /// The files that the service loads itself.
     pub loaded: Vec<PathBuf>,
+    /// Those, and all that they include.
+    pub files: BTreeSet<PathBuf>,
     /// Each file and line number with a `flush ruleset` that takes kube-proxy's tables.
     pub flushes: Vec<(PathBuf, usize)>,
     /// The tables that the files define, as `FAMILY NAME`.
@@ -42,12 +44,12 @@ pub(super) fn read(root: &ProcessView) -> Read<BootFirewall> {
     if firewall.loaded.is_empty() {
         firewall.loaded = USUAL_FILES.map(PathBuf::from).into();
     }
-    let (mut ahead, mut seen) = (firewall.loaded.clone(), BTreeSet::new());
+    let mut ahead = firewall.loaded.clone();
     while let Some(path) = ahead.pop() {
-        if seen.len() > glob::MOST_FILES {
+        if firewall.files.len() > glob::MOST_FILES {
             return Err(glob::too_many(&path));
         }
-        if seen.insert(path.clone()) {
+        if firewall.files.insert(path.clone()) {
             for pattern in firewall.scan(&path, &files::text(root, &path)?.unwrap_or_default()) {
                 ahead.extend(glob::expand(root, &Path::new("/etc").join(pattern))?);
             }

@@ -94,12 +94,10 @@ fn manifest(root: &ProcessView, path: &Path) -> Manifest {
     }
 }
 
-/// MetalLB keeps nothing in the kernel, but each pod has a directory `NAMESPACE_NAME_UID` for its logs.
-pub(super) fn runs_metallb(root: &ProcessView) -> bool {
+/// For programs that keep nothing in the kernel: each pod has a directory `NAMESPACE_NAME_UID` for its logs.
+pub(super) fn runs_pod(root: &ProcessView, words: &[&str]) -> bool {
     let pods = root.list(Path::new("/var/log/pods")).unwrap_or_default();
-    pods.iter()
-        .map(|name| name.to_string_lossy())
-        .any(|name| name.contains("metallb") && name.contains("speaker"))
+    pods.iter().any(|name| words.iter().all(|word| name.to_string_lossy().contains(word)))
 }
 
 #[cfg(test)]

@@ -4,14 +4,19 @@ pub(crate) mod cni;
 pub(crate) mod failover;
 mod files;
 pub(crate) mod firewall;
-mod forwarding;
 mod glob;
 pub(crate) mod kubelet;
 mod processes;
 pub(crate) mod programs;
+mod routes;
+pub(crate) mod saved;
+pub(crate) mod sysctls;
 mod units;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use ipnet::IpNet;
 use proxyshift_kernel::features::kernel_release;
@@ -32,12 +37,17 @@ pub(crate) struct HostFacts {
     pub static_pods: Vec<Read<(PathBuf, kubelet::Manifest)>>,
     pub networks: Vec<Read<cni::Network>>,
     pub firewall: Read<firewall::BootFirewall>,
+    pub saved: Read<Vec<(PathBuf, saved::Saved)>>,
     pub metallb: bool,
-    #[allow(dead_code)]
+    pub kube_vip: bool,
     pub failover_addresses: Read<Vec<failover::FailoverAddress>>,
+    /// Read only when leaving a mode that sets some.
+    pub boot_sysctls: Option<Read<sysctls::BootSysctls>>,
+    /// By link. Read only when leaving iptables mode.
+    pub route_localnet: BTreeMap<String, u32>,
+    /// By link. Read only when leaving ipvs mode.
+    pub arp_ignore: BTreeMap<String, u32>,
     /// Read only when leaving ipvs mode.
-    pub forwards_at_boot: Option<Read<bool>>,
-    /// Likewise.
     pub routes: Option<Read<Vec<IpNet>>>,
 }
 
@@ -50,9 +60,13 @@ impl Default for HostFacts {
             static_pods: Vec::new(),
             networks: Vec::new(),
             firewall: Ok(Default::default()),
+            saved: Ok(Vec::new()),
             metallb: false,
+            kube_vip: false,
             failover_addresses: Ok(Vec::new()),
-            forwards_at_boot: None,
+            boot_sysctls: None,
+            route_localnet: BTreeMap::new(),
+            arp_ignore: BTreeMap::new(),
             routes: None,
         }
     }
@@ -62,23 +76,31 @@ impl HostFacts {
     /// `now` are the modes that serve.
     pub fn gather(host_root: &Path, target: Mode, observation: &Observation, now: &[Mode]) -> HostFacts {
         let uses_nft = target == Mode::Nftables || now.contains(&Mode::Nftables);
-        let leaves_ipvs = target != Mode::Ipvs && now.contains(&Mode::Ipvs);
+        let leaves = |mode| target != mode && now.contains(&mode);
+        let by_link = |mode, name| if leaves(mode) { sysctls::by_link(name) } else { BTreeMap::new() };
         let live = HostFacts {
             surroundings: Surroundings::read(observation, uses_nft),
-            routes: leaves_ipvs.then(forwarding::routes),
+            routes: leaves(Mode::Ipvs).then(routes::read),
+            route_localnet: by_link(Mode::Iptables, "route_localnet"),
+            arp_ignore: by_link(Mode::Ipvs, "arp_ignore"),
             ..HostFacts::default()
         };
         match ProcessView::of_root(host_root) {
             Ok(root) => {
                 let static_pods = kubelet::static_pods(&root, &kubelet::arguments());
+                let firewall = firewall::read(&root);
+                let nft_files = firewall.as_ref().map(|firewall| firewall.files.clone()).unwrap_or_default();
                 HostFacts {
                     nft: if target == Mode::Nftables { Nft::of_host(&root) } else { Nft::Absent },
                     failover_addresses: failover::read(&root, &static_pods),
                     static_pods,
                     networks: cni::networks(&root),
-                    firewall: firewall::read(&root),
-                    metallb: kubelet::runs_metallb(&root),
-                    forwards_at_boot: leaves_ipvs.then(|| forwarding::is_on_at_boot(&root)),
+                    firewall,
+                    saved: saved::read(&root, nft_files),
+                    metallb: kubelet::runs_pod(&root, &["metallb", "speaker"]),
+                    kube_vip: kubelet::runs_pod(&root, &["kube-vip"]),
+                    boot_sysctls: (leaves(Mode::Iptables) || leaves(Mode::Ipvs))
+                        .then(|| sysctls::BootSysctls::read(&root)),
                     ..live
                 }
             }
@@ -89,6 +111,7 @@ impl HostFacts {
                     static_pods: vec![Err(problem.clone())],
                     networks: vec![Err(problem.clone())],
                     failover_addresses: Err(problem.clone()),
+                    saved: Err(problem.clone()),
                     firewall: Err(problem),
                     ..live
                 }

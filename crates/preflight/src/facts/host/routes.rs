@@ -1,46 +1,17 @@
-//! What ipvs mode provides by the way: forwarding, and a route to each Service address.
+//! The main routing table, which must lead to Service addresses once ipvs mode no longer makes them local.
 
 use std::{
-    collections::BTreeMap,
     fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use ipnet::IpNet;
-use proxyshift_kube_proxy::ProcessView;
 
 use super::{Read, files};
 
-/// A file hides those of the same name in the directories before its own.
-const SYSCTL_DIRECTORIES: [&str; 5] =
-    ["/lib/sysctl.d", "/usr/lib/sysctl.d", "/usr/local/lib/sysctl.d", "/run/sysctl.d", "/etc/sysctl.d"];
-const NAMES: [&str; 2] = ["net.ipv4.ip_forward", "net.ipv4.conf.all.forwarding"];
-
-pub(super) fn is_on_at_boot(root: &ProcessView) -> Read<bool> {
-    let mut by_name = BTreeMap::new();
-    for directory in SYSCTL_DIRECTORIES {
-        let paths =
-            files::list(root, directory)?.into_iter().filter(|path| files::has_extension(path, &["conf"]));
-        by_name.extend(paths.map(|path| (path.file_name().map(ToOwned::to_owned), path)));
-    }
-    // systemd reads sysctl.conf only through a link, 99-sysctl.conf, so later names win over it.
-    by_name.entry(Some("99-sysctl.conf".into())).or_insert(PathBuf::from("/etc/sysctl.conf"));
-    let mut is_on = false;
-    for path in by_name.values() {
-        for (name, value) in
-            files::text(root, path)?.unwrap_or_default().lines().filter_map(|line| line.split_once('='))
-        {
-            if NAMES.contains(&&*name.trim().trim_start_matches('-').replace('/', ".")) {
-                is_on = value.split_whitespace().next().is_some_and(|value| value != "0");
-            }
-        }
-    }
-    Ok(is_on)
-}
-
 /// The destinations that packets can be sent to.
-pub(super) fn routes() -> Read<Vec<IpNet>> {
+pub(super) fn read() -> Read<Vec<IpNet>> {
     let path = Path::new("/proc/thread-self/net/route");
     let v4 = fs::read_to_string(path).map_err(|error| files::unreadable(path, error))?;
     // A kernel without IPv6 has no such file.
