@@ -13,7 +13,7 @@ mod static_pods;
 use std::path::Path;
 
 pub(super) use cni::references as cni_references;
-pub(super) use nft::reads_newer_sets;
+pub(super) use nft::{newer_sets, reads_newer_sets};
 use proxyshift_model::{Finding, Form, Mode, printable};
 
 use super::Check;

@@ -29,7 +29,7 @@ pub(super) fn check(facts: &Facts) -> Finding {
     }
     if facts.target == Mode::Nftables {
         parts.push(host_nft(facts, own));
-        parts.extend(own.filter(|&own| crashes_on_typed_keys(own)).and_then(|own| newer_sets(facts, own)));
+        parts.extend(own.filter(|&own| crashes_on_typed_keys(own)).and_then(|own| crash(facts, own)));
     }
     Finding::combine(parts, &summary)
 }
@@ -153,13 +153,18 @@ pub(in crate::checks) fn reads_newer_sets(facts: &Facts) -> bool {
     matches!(&facts.host.surroundings, Some(Ok(Surroundings { nft: Nft::Works(_, own), .. })) if !crashes_on_typed_keys(*own))
 }
 
-fn newer_sets(facts: &Facts, own: Version) -> Option<Finding> {
+/// Other programs' sets that only the newest ones read.
+pub(in crate::checks) fn newer_sets(facts: &Facts) -> Vec<String> {
     let tables = facts.assessment.snapshot.tables().filter(|table| !catalogue::is_nftables_table(&table.id));
     let sets = tables.flat_map(|table| {
         let newer = table.sets.iter().filter(|(_, set)| has_typed_key(&set.userdata));
         newer.map(|(name, _)| format!("{}: set {}", table.id, printable(name)))
     });
-    let sets: Vec<_> = sets.collect();
+    sets.collect()
+}
+
+fn crash(facts: &Facts, own: Version) -> Option<Finding> {
+    let sets = newer_sets(facts);
     // nft reads every table's sets before it writes a rule, so kube-proxy's release does not matter.
     let finding =
         Finding::block(format!("a newer nft made sets that crash kube-proxy's {own} at every sync"));

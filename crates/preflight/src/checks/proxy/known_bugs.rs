@@ -5,7 +5,11 @@ use proxyshift_model::{
     printable,
 };
 
-use crate::{Facts, checks::host::reads_newer_sets, facts::traffic::localhost_proxy_is_on};
+use crate::{
+    Facts,
+    checks::host::{newer_sets, reads_newer_sets},
+    facts::traffic::localhost_proxy_is_on,
+};
 
 struct Bug {
     /// `None` for every mode.
@@ -39,9 +43,8 @@ const BUGS: &[Bug] = &[
         since: 29,
         // Only the image's newer nft cures it. The earlier patches changed just how sets are listed.
         fixed: &[(37, 0)],
-        bites: |facts, _| has_foreign_sets(facts) && !reads_newer_sets(facts),
-        // `nft-version` blocks if one of these sets really is of that kind.
-        status: Severity::Pass,
+        bites: |facts, _| !newer_sets(facts).is_empty() && !reads_newer_sets(facts),
+        status: Severity::Warn,
         effect: "has an nft that reads other programs' sets, and crashes on one written by nft 1.1.2 or later",
         otherwise: None,
         source: 136786,
@@ -139,10 +142,7 @@ impl Bug {
         let upgrade = self.fixed.iter().find(|(minor, _)| *minor >= release.minor);
         let upgrade = upgrade.map(|(minor, patch)| format!("Upgrade kube-proxy to 1.{minor}.{patch} first."));
         let advice = upgrade.as_deref().into_iter().chain(self.otherwise).map(|line| format!("# {line}"));
-        let summary = format!("kube-proxy {release} {}", self.effect);
-        // Of a part that passes, only the evidence is shown.
-        Finding::new(self.status, &summary)
-            .evidence((self.status == Severity::Pass).then_some(summary))
+        Finding::new(self.status, format!("kube-proxy {release} {}", self.effect))
             .evidence([format!("https://github.com/kubernetes/kubernetes/issues/{}", self.source)])
             .fix(advice.collect::<Vec<_>>().join("\n"))
     }
@@ -175,11 +175,4 @@ fn long_names(facts: &Facts, release: Release) -> Option<Finding> {
     let status = if fails_now { Severity::Block } else { LONG_NAMES.status };
     let names = BTreeSet::from_iter(long.iter().map(|(name, _)| printable(name)));
     (!names.is_empty()).then(|| Bug { status, ..LONG_NAMES }.finding(release).evidence(names))
-}
-
-fn has_foreign_sets(facts: &Facts) -> bool {
-    let tables = facts.assessment.snapshot.nftables.items().iter();
-    let mut foreign =
-        tables.filter(|table| table.id.name != "kube-proxy" && !table.id.name.starts_with("proxyshift"));
-    foreign.any(|table| !table.sets.is_empty())
 }

@@ -5,7 +5,7 @@ use proxyshift_kernel::{
     conntrack::Statistics,
     links::Link,
     nfacct::Counter,
-    ruleset::{Table, TableId},
+    ruleset::{Set, Table, TableId},
 };
 use proxyshift_model::{
     Backend, ConfiguredMode, Family, Frontend,
@@ -166,17 +166,16 @@ fn a_bug_needs_its_release_mode_and_circumstance() {
 
 #[test]
 fn each_other_bug_has_a_near_miss_in_release_and_in_circumstance() {
-    fn foreign_set(facts: &mut Facts, table: &str) {
-        let sets = [("s".to_owned(), Default::default())].into();
-        let table = Table { sets, ..Table::new(TableId::new(Backend::Nft, Family::V4, table)) };
+    fn foreign_set(facts: &mut Facts, is_newer: bool) {
+        let userdata = if is_newer { [&[3, 6, 0, 4], &4u32.to_ne_bytes()[..]].concat() } else { Vec::new() };
+        let sets = [("s".to_owned(), Set { userdata, ..Set::default() })].into();
+        let table = Table { sets, ..Table::new(TableId::new(Backend::Nft, Family::V4, "site")) };
         facts.assessment.snapshot.nftables = Source::Present(vec![table]);
     }
     type Circumstance = fn(&mut Facts, bool);
     let relay = "featureGates: {KubeProxyNFTablesLocalhostNodePorts: true}\nnodePortAddresses: [localhost]";
     let rows: [(&str, &str, &str, Circumstance); 7] = [
-        ("136786", "1.36.0", "1.37.0", |facts, on| {
-            foreign_set(facts, if on { "site" } else { "kube-proxy" })
-        }),
+        ("136786", "1.36.0", "1.37.0", foreign_set),
         ("130401", "1.32.9", "1.33.0", |facts, on| {
             facts.traffic.kernel = Release::parse(if on { "5.12" } else { "5.13" })
         }),
@@ -195,16 +194,14 @@ fn each_other_bug_has_a_near_miss_in_release_and_in_circumstance() {
         ("142183", "1.37.0", "1.36.9", |_, _| ()),
     ];
     for (source, with_bug, without, circumstance) in rows {
-        for (release, on, applies) in
-            [(with_bug, true, true), (with_bug, false, false), (without, true, false)]
+        for (release, on, status) in [(with_bug, true, Warn), (with_bug, false, Pass), (without, true, Pass)]
         {
-            let status = if applies && source != "136786" { Warn } else { Pass };
             let yaml = if on && source == "142183" { relay } else { "" };
             let mut facts = node(proxy(Iptables, release, yaml), Nftables);
             circumstance(&mut facts, on);
             let finding = with_proxy(&facts, known_bugs::check);
             let cited = finding.evidence.concat().ends_with(source);
-            assert_eq!((finding.status, cited), (status, applies), "{source} {release} {on}");
+            assert_eq!((finding.status, cited), (status, status == Warn), "{source} {release} {on}");
         }
     }
 }
