@@ -3,7 +3,7 @@
 use proxyshift_dataplane::catalogue;
 use proxyshift_model::{Finding, Mode, printable};
 
-use super::{leaves, runs_in_a_pod, shown};
+use super::{leaves, notice, runs_in_a_pod, shown};
 use crate::{
     Facts,
     facts::host::programs::{Nft, Surroundings, Version},
@@ -29,7 +29,7 @@ pub(super) fn check(facts: &Facts) -> Finding {
     }
     if facts.target == Mode::Nftables {
         parts.push(host_nft(facts, own));
-        parts.extend(own.filter(|&own| crashes_on_typed_keys(own)).and_then(|own| newer_sets(facts, own)));
+        parts.extend(own.filter(|&own| crashes_on_typed_keys(own)).and_then(|own| crash(facts, own)));
     }
     Finding::combine(parts, &summary)
 }
@@ -117,6 +117,15 @@ fn host_nft(facts: &Facts, own: Option<Version>) -> Finding {
             "the host's nft may crash on the sets that kube-proxy writes, and with it the host's firewall",
         )
         .fix("apt-get install --only-upgrade nftables || dnf upgrade nftables"),
+        // Sets that are there already are judged apart. More are to be expected only from a firewall.
+        Some(own)
+            if crashes(own, host)
+                && facts.host.firewall.as_ref().is_ok_and(|firewall| firewall.tables.is_empty()) =>
+        {
+            notice(
+                "kube-proxy's nft would crash on a set made with the host's newer nft, which loads no firewall",
+            )
+        }
         Some(own) if crashes(own, host) => {
             Finding::warn("kube-proxy's nft may crash on sets that the host's newer nft makes")
                 .fix(NEWER_IMAGE)
@@ -144,13 +153,18 @@ pub(in crate::checks) fn reads_newer_sets(facts: &Facts) -> bool {
     matches!(&facts.host.surroundings, Some(Ok(Surroundings { nft: Nft::Works(_, own), .. })) if !crashes_on_typed_keys(*own))
 }
 
-fn newer_sets(facts: &Facts, own: Version) -> Option<Finding> {
+/// Other programs' sets that only the newest ones read.
+pub(in crate::checks) fn newer_sets(facts: &Facts) -> Vec<String> {
     let tables = facts.assessment.snapshot.tables().filter(|table| !catalogue::is_nftables_table(&table.id));
     let sets = tables.flat_map(|table| {
         let newer = table.sets.iter().filter(|(_, set)| has_typed_key(&set.userdata));
         newer.map(|(name, _)| format!("{}: set {}", table.id, printable(name)))
     });
-    let sets: Vec<_> = sets.collect();
+    sets.collect()
+}
+
+fn crash(facts: &Facts, own: Version) -> Option<Finding> {
+    let sets = newer_sets(facts);
     // nft reads every table's sets before it writes a rule, so kube-proxy's release does not matter.
     let finding =
         Finding::block(format!("a newer nft made sets that crash kube-proxy's {own} at every sync"));
@@ -217,6 +231,8 @@ mod tests {
         ] {
             let mut facts = node(Mode::Iptables, Mode::Nftables, own, &[]);
             facts.host.nft = nft(host);
+            assert!(host != "1.1.2" || check(&facts).status == Pass, "no firewall makes sets");
+            facts.host.firewall.as_mut().unwrap().tables.insert("inet filter".into());
             assert_eq!(check(&facts).status, expected, "{own} beside {host}");
         }
         assert_eq!(check(&Facts::bare(Mode::Nftables, Observation::Absent)).status, Pass);

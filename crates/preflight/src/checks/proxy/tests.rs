@@ -5,7 +5,7 @@ use proxyshift_kernel::{
     conntrack::Statistics,
     links::Link,
     nfacct::Counter,
-    ruleset::{Table, TableId},
+    ruleset::{Set, Table, TableId},
 };
 use proxyshift_model::{
     Backend, ConfiguredMode, Family, Frontend,
@@ -112,6 +112,9 @@ fn a_replacement_needs_evidence_and_no_kube_proxy() {
         ("vxlan.calico", false, None, false),
         ("kube-dummy-if", false, None, true),
         ("kube-bridge", false, None, false),
+        ("ovn-k8s-mp0", true, None, true),
+        ("ovn0", false, None, false),
+        ("antrea-gw0", false, None, false),
     ] {
         let mut facts = plain();
         facts.assessment.snapshot.links = Source::Present(vec![link(name, "")]);
@@ -125,15 +128,23 @@ fn a_replacement_needs_evidence_and_no_kube_proxy() {
 
 #[test]
 fn drift_is_an_edited_unset_leftover_or_doomed_mode() {
-    for (mode, defaulted) in [(Nftables, false), (Iptables, true)] {
+    let (pin, migrate) = ("mode: \"iptables\"", "migrate --to nftables");
+    for (mode, defaulted, target, status, fix) in [
+        (Nftables, false, Iptables, Warn, pin),
+        (Iptables, true, Iptables, Warn, pin),
+        (Nftables, false, Nftables, Warn, migrate),
+        (Ipvs, false, Nftables, Warn, migrate),
+        (Iptables, true, Nftables, Pass, ""),
+    ] {
         let configured = Some(ConfiguredMode { mode, defaulted, file: None });
-        let facts = node(KubeProxy { configured, ..proxy(Iptables, "1.34.3", "") }, Nftables);
-        assert!(expect(&facts, "mode-drift", Warn).ends_with("mode: \"iptables\""));
+        let facts = node(KubeProxy { configured, ..proxy(Iptables, "1.34.3", "") }, target);
+        assert!(expect(&facts, "mode-drift", status).ends_with(fix), "{mode} {defaulted} {target}");
     }
     let mut facts = plain();
     facts.assessment.programmed.push(Plane { mode: Nftables, backend: Backend::Nft, family: Family::V4 });
     expect(&facts, "mode-drift", Warn);
-    expect(&node(proxy(Ipvs, "1.34.3", ""), Nftables), "mode-drift", Warn);
+    expect(&node(proxy(Ipvs, "1.34.3", ""), Ipvs), "mode-drift", Warn);
+    expect(&node(proxy(Ipvs, "1.34.3", ""), Nftables), "mode-drift", Pass);
 }
 
 #[test]
@@ -155,17 +166,16 @@ fn a_bug_needs_its_release_mode_and_circumstance() {
 
 #[test]
 fn each_other_bug_has_a_near_miss_in_release_and_in_circumstance() {
-    fn foreign_set(facts: &mut Facts, table: &str) {
-        let sets = [("s".to_owned(), Default::default())].into();
-        let table = Table { sets, ..Table::new(TableId::new(Backend::Nft, Family::V4, table)) };
+    fn foreign_set(facts: &mut Facts, is_newer: bool) {
+        let userdata = if is_newer { [&[3, 6, 0, 4], &4u32.to_ne_bytes()[..]].concat() } else { Vec::new() };
+        let sets = [("s".to_owned(), Set { userdata, ..Set::default() })].into();
+        let table = Table { sets, ..Table::new(TableId::new(Backend::Nft, Family::V4, "site")) };
         facts.assessment.snapshot.nftables = Source::Present(vec![table]);
     }
     type Circumstance = fn(&mut Facts, bool);
     let relay = "featureGates: {KubeProxyNFTablesLocalhostNodePorts: true}\nnodePortAddresses: [localhost]";
     let rows: [(&str, &str, &str, Circumstance); 7] = [
-        ("136786", "1.36.0", "1.37.0", |facts, on| {
-            foreign_set(facts, if on { "site" } else { "kube-proxy" })
-        }),
+        ("136786", "1.36.0", "1.37.0", foreign_set),
         ("130401", "1.32.9", "1.33.0", |facts, on| {
             facts.traffic.kernel = Release::parse(if on { "5.12" } else { "5.13" })
         }),
@@ -205,6 +215,7 @@ fn only_lost_masquerading_blocks() {
         (Iptables, "iptables: {minSyncPeriod: 10s}", Warn),
         (Iptables, "nftables: {masqueradeAll: true}", Warn),
         (Ipvs, "ipvs: {scheduler: mh}", Warn),
+        (Ipvs, "ipvs: {scheduler: lc, strictARP: true}", Pass),
         (Iptables, "ipvs: {scheduler: mh, strictARP: true}", Pass),
     ] {
         expect(&node(proxy(mode, "1.34.3", yaml), Nftables), "config-carry-over", status);

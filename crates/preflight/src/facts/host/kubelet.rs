@@ -1,15 +1,12 @@
 //! The kubelet's static pods, found as it finds them.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::Flags;
 use serde_json::Value;
 
-use super::{Read, files};
+use super::{Read, files, processes};
 
 const USUAL_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 const PATH_KEY: &str = "staticPodPath";
@@ -17,22 +14,22 @@ const PATH_KEY: &str = "staticPodPath";
 const USUAL_DIRECTORIES: [&str; 2] =
     ["/etc/kubernetes/manifests", "/var/lib/rancher/k3s/agent/pod-manifests"];
 
-/// The command line of the kubelet in our network namespace; empty if there is none.
-pub(super) fn arguments() -> Vec<String> {
-    use std::os::unix::fs::MetadataExt;
-    let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-    let ours = network(Path::new("/proc/thread-self"));
-    let is_kubelet = |process: &PathBuf| {
-        fs::read(process.join("comm")).is_ok_and(|name| name == b"kubelet\n")
-            && process.metadata().is_ok_and(|owner| owner.uid() == 0)
-            && network(process) == ours
-    };
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-    let line = processes.filter(is_kubelet).find_map(|process| fs::read(process.join("cmdline")).ok());
-    String::from_utf8_lossy(&line.unwrap_or_default()).split_terminator('\0').map(str::to_owned).collect()
+/// What one file of the static pod directory holds.
+#[derive(Debug)]
+pub(crate) enum Manifest {
+    Pod(Value),
+    /// The kubelet logs it and goes on.
+    Other,
+    /// Why it could not be told.
+    Unread(String),
 }
 
-pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<(PathBuf, Value)>> {
+/// The command line of the kubelet in our network namespace; empty if there is none.
+pub(super) fn arguments() -> Vec<String> {
+    processes::named("kubelet").next().map(|kubelet| kubelet.arguments).unwrap_or_default()
+}
+
+pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<(PathBuf, Manifest)>> {
     let mut pods = Vec::new();
     let configured = configured_path(root, arguments).unwrap_or_else(|problem| {
         pods.push(Err(problem));
@@ -40,7 +37,7 @@ pub(super) fn static_pods(root: &ProcessView, arguments: &[String]) -> Vec<Read<
     });
     for place in configured.map_or(USUAL_DIRECTORIES.map(PathBuf::from).into(), |path| vec![path]) {
         match manifests(root, place) {
-            Ok(paths) => pods.extend(paths.into_iter().filter_map(|path| pod(root, path).transpose())),
+            Ok(paths) => pods.extend(paths.into_iter().map(|path| Ok((path.clone(), manifest(root, &path))))),
             Err(problem) => pods.push(Err(problem)),
         }
     }
@@ -85,21 +82,22 @@ fn manifests(root: &ProcessView, place: PathBuf) -> Read<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn pod(root: &ProcessView, path: PathBuf) -> Read<Option<(PathBuf, Value)>> {
-    match files::document(root, &path)? {
-        Some(pod) if pod["kind"] != "Pod" || !pod["spec"]["containers"].is_array() => {
-            Err(files::unreadable(&path, "it is not a Pod with containers"))
-        }
-        pod => Ok(pod.map(|pod| (path, pod))),
+fn manifest(root: &ProcessView, path: &Path) -> Manifest {
+    // The zeros are those of UTF-16.
+    let never_says_pod = || {
+        files::text(root, path).is_ok_and(|text| !text.unwrap_or_default().replace('\0', "").contains("Pod"))
+    };
+    match files::document(root, path) {
+        Ok(Some(pod)) if pod["kind"] == "Pod" && pod["spec"]["containers"].is_array() => Manifest::Pod(pod),
+        Err(problem) if !never_says_pod() => Manifest::Unread(problem),
+        _ => Manifest::Other,
     }
 }
 
-/// MetalLB keeps nothing in the kernel, but each pod has a directory `NAMESPACE_NAME_UID` for its logs.
-pub(super) fn runs_metallb(root: &ProcessView) -> bool {
+/// For programs that keep nothing in the kernel: each pod has a directory `NAMESPACE_NAME_UID` for its logs.
+pub(super) fn runs_pod(root: &ProcessView, words: &[&str]) -> bool {
     let pods = root.list(Path::new("/var/log/pods")).unwrap_or_default();
-    pods.iter()
-        .map(|name| name.to_string_lossy())
-        .any(|name| name.contains("metallb") && name.contains("speaker"))
+    pods.iter().any(|name| words.iter().all(|word| name.to_string_lossy().contains(word)))
 }
 
 #[cfg(test)]
