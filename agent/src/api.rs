@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use proxyshift_cluster::{Credentials, FixtureSet, Rest, Server};
-use proxyshift_model::Declared;
+use proxyshift_model::{ClusterNetwork, Declared};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::{daemon::server_address, host::Host};
@@ -40,13 +40,21 @@ impl Session {
         })
     }
 
+    /// With no credentials of our own, asks with kube-proxy's, which may read exactly this.
+    pub fn network(&self, host: &Host) -> Option<ClusterNetwork> {
+        self.block_on(async {
+            let (credentials, server) = match connect(host).await {
+                Ok(own) => own,
+                Err(_) => (Credentials::of_kubeconfig(host.finder.kubeconfig()?).await.ok()?, None),
+            };
+            credentials.rest(server.as_ref()).ok()?.network(&likely_node_name(host)?).await.ok()?
+        })
+    }
+
     pub fn fixtures(&self, host: &Host) -> anyhow::Result<FixtureSet> {
         self.block_on(async {
             let (credentials, server) = connect(host).await?;
-            // A wrong guess only finds no such Node.
-            let host_name = || clean(std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?);
-            let name =
-                node_name(host).or_else(host_name).context("this node's name is not known: set NODE_NAME")?;
+            let name = likely_node_name(host).context("this node's name is not known: set NODE_NAME")?;
             Ok(credentials.fixtures(&name, server.as_ref())?)
         })
     }
@@ -97,6 +105,11 @@ fn node_name(host: &Host) -> Option<String> {
     (host.api.node_name.clone())
         .or_else(|| clean(std::env::var("NODE_NAME").ok()?))
         .or_else(|| clean(host.finder.observe().proxy()?.config.as_ref()?.hostname_override.clone()?))
+}
+
+/// A wrong guess only finds no such Node.
+fn likely_node_name(host: &Host) -> Option<String> {
+    node_name(host).or_else(|| clean(std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?))
 }
 
 fn clean(name: String) -> Option<String> {

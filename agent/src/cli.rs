@@ -5,7 +5,7 @@ use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
 
 use crate::{
-    commands::{check, cleanup, echo, explain, inspect, migrate, restore, routes, verify},
+    commands::{check, cleanup, echo, explain, inspect, migrate, rehearse, restore, routes, verify},
     daemon,
     exit::Exit,
     host::Host,
@@ -78,6 +78,9 @@ enum Command {
     /// Say whether this node can move, what would break, and the fix. Changes nothing
     #[command(after_help = check::EXAMPLES)]
     Check(check::Args),
+    /// Make the move in a copy of this node's network, and show what becomes of each flow. Changes nothing
+    #[command(after_help = rehearse::EXAMPLES)]
+    Rehearse(rehearse::Args),
     /// Say why a finding exists
     #[command(after_help = "Example:\n  proxyshift explain forward-policy")]
     Explain(explain::Args),
@@ -121,6 +124,7 @@ impl Cli {
             api: Default::default(),
             targets: Default::default(),
             split: Default::default(),
+            last_rehearsal: Default::default(),
             observe_only: false,
         };
         let format = self.output;
@@ -128,6 +132,7 @@ impl Cli {
             Command::Inspect(args) => inspect::run(&host, &args, format),
             Command::Routes => routes::run(&host, format),
             Command::Check(args) => check::run(&host, &args, format),
+            Command::Rehearse(args) => rehearse::run(&host, &args, format),
             Command::Explain(args) => explain::run(&args, format),
             Command::Cleanup(args) => cleanup::run(&host, args, format),
             Command::Restore(args) => restore::run(&host, &args, format),

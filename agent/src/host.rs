@@ -1,13 +1,17 @@
 //! The node that this process runs on.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use proxyshift_cleanup::Cleaner;
 use proxyshift_dataplane::{Assessment, Plane};
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Finder;
-use proxyshift_model::{Declared, Mode, Observation, Preflight, ResidueCount};
-use proxyshift_preflight::{Facts, judge};
+use proxyshift_model::{ClusterNetwork, Declared, Mode, Observation, Preflight, ResidueCount};
+use proxyshift_preflight::{Facts, Rehearsed, Rehearsing, judge};
+use proxyshift_rehearsal::AskedFlow;
 use proxyshift_state::{Lock, StateDir};
 
 use crate::{
@@ -24,9 +28,13 @@ pub struct Host {
     /// The daemon's own, for the `verify` request.
     pub targets: Targets,
     pub split: KnownSplit,
+    pub last_rehearsal: Arc<Mutex<Option<LastRehearsal>>>,
     /// The daemon must change nothing.
     pub observe_only: bool,
 }
+
+/// With the fingerprint of the facts that it was made from.
+type LastRehearsal = (u64, Arc<Rehearsed>);
 
 /// What the daemon keeps of a scan.
 pub struct Survey {
@@ -46,8 +54,15 @@ impl Host {
         Snapshot::current_generation(&self.finder.host_root).map_or(0, u64::from)
     }
 
-    pub fn survey(&self, observation: &Observation) -> Survey {
+    /// `rehearse` gives the rehearsal that goes with these facts.
+    pub fn survey(
+        &self,
+        observation: &Observation,
+        rehearse: impl FnOnce(&Facts) -> Option<Arc<Rehearsed>>,
+    ) -> Survey {
         let facts = self.facts(Mode::Nftables, observation.clone());
+        let rehearsed = facts.needs_rehearsal().then(|| rehearse(&facts)).flatten();
+        let facts = facts.with(rehearsed, &self.finder.host_root);
         let preflight = judge(&facts, BTreeSet::new());
         let assessment = facts.into_assessment();
         let mut tables = assessment.snapshot.nftables.items().iter().map(|table| &table.id.name);
@@ -60,7 +75,26 @@ impl Host {
     }
 
     pub fn check(&self, target: Mode, waived: BTreeSet<String>) -> Preflight {
-        judge(&self.facts(target, self.finder.observe()), waived)
+        let facts = self.facts(target, self.finder.observe());
+        let rehearsed = facts.needs_rehearsal().then(|| self.rehearse(&facts, &[], true));
+        judge(&facts.with(rehearsed, &self.finder.host_root), waived)
+    }
+
+    /// A rehearsal of the move to nftables mode is kept, for the daemon's scans.
+    pub fn rehearse(&self, facts: &Facts, asked: &[AskedFlow], with_fixes: bool) -> Arc<Rehearsed> {
+        let cluster = &|| self.cluster_network();
+        let how =
+            Rehearsing { host_root: &self.finder.host_root, cluster, asked, wants_fix: &|_, _| with_fixes };
+        let rehearsed = Arc::new(facts.rehearse(&how));
+        if facts.target == Mode::Nftables {
+            *self.last_rehearsal.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some((facts.fingerprint(), rehearsed.clone()));
+        }
+        rehearsed
+    }
+
+    pub fn cluster_network(&self) -> Option<ClusterNetwork> {
+        Session::open(self).ok()?.network(self)
     }
 
     pub fn facts(&self, target: Mode, observation: Observation) -> Facts {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use proxyshift_cluster::{Error, Rest, Split};
-use proxyshift_model::{Mode, StoredConfig};
+use proxyshift_model::{Flags, Mode, ProxyConfig, StoredConfig};
 
 /// Shared by the daemon's threads, so that a scan and a scrape need no API. Empty in a command.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +30,12 @@ impl KnownSplit {
         let set = split.running(mode)?;
         let place =
             format!("ConfigMap kube-system/{}", set.config_map.as_ref()?["metadata"]["name"].as_str()?);
-        Some(StoredConfig { config: set.config().ok()?, file: Some(place.into()), as_flags: false })
+        let document = ProxyConfig::document(set.config_file()?.1.as_bytes()).ok();
+        Some(StoredConfig {
+            config: set.config().ok()?,
+            file: Some(place.into()),
+            flags: Flags::default(),
+            document,
+        })
     }
 }

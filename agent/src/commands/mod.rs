@@ -6,6 +6,7 @@ pub mod echo;
 pub mod explain;
 pub mod inspect;
 pub mod migrate;
+pub mod rehearse;
 pub mod restore;
 pub mod routes;
 pub mod verify;

@@ -12,6 +12,7 @@ mod monitor;
 mod preflight;
 mod queue;
 mod record;
+mod rehearsals;
 mod runner;
 pub mod server_address;
 mod upkeep;

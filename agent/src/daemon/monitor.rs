@@ -11,7 +11,7 @@ use proxyshift_model::{Backend, Family, Mode, Observation, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
 
-use super::{View, cpu};
+use super::{View, cpu, rehearsals::Rehearsals};
 use crate::host::Host;
 
 /// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
@@ -38,6 +38,7 @@ pub struct Monitor {
     fingerprint: Option<(u64, Instant)>,
     look: Option<(Effort, Observation)>,
     scan: Option<Scan>,
+    rehearsals: Rehearsals,
 }
 
 struct Scan {
@@ -76,10 +77,10 @@ impl Monitor {
         let in_motion = self.handover.as_ref().is_some_and(|(_, since)| now - *since < HANDOVER_LULL);
 
         let wants_scan = |monitor: &Monitor, observation: &Observation| {
-            monitor
-                .scan
-                .as_ref()
-                .is_none_or(|scan| !in_motion && scan.is_due(fingerprint, &Standing::of(observation), now))
+            (monitor.handover.is_none() && monitor.rehearsals.is_due(now))
+                || monitor.scan.as_ref().is_none_or(|scan| {
+                    !in_motion && scan.is_due(fingerprint, &Standing::of(observation), now)
+                })
         };
         // A scan is judged against the kube-proxy of that moment, never against an earlier look.
         if self
@@ -90,9 +91,13 @@ impl Monitor {
             return;
         }
         let ((observation, latency), effort) = Effort::of(|| host.finder.observe_with_latency());
+        let mut is_move = false;
         let scan = wants_scan(self, &observation).then(|| {
             Effort::of(|| {
-                let survey = host.survey(&observation);
+                let survey = host.survey(&observation, |facts| {
+                    is_move = true;
+                    self.rehearsals.current(host, facts, self.handover.is_none())
+                });
                 memory::release_unused();
                 survey
             })
@@ -100,7 +105,9 @@ impl Monitor {
         if let Some((_, effort)) = &scan {
             debug!(cpu_seconds = effort.cost.as_secs_f64(), "scanned the node");
             let standing = Standing::of(&observation);
-            self.scan = Some(Scan { effort: *effort, fingerprint, standing });
+            // Rehearsals have a budget of their own, and must not put scans off.
+            let cost = effort.cost.saturating_sub(self.rehearsals.take_cost(is_move));
+            self.scan = Some(Scan { effort: Effort { cost, ..*effort }, fingerprint, standing });
         }
         self.look = Some((effort, observation.clone()));
         let kube_proxies = host.finder.count(&observation);

@@ -65,6 +65,7 @@ impl Switching {
             state: &host.state,
             observe: &|| host.finder.observe(),
             declared: &|| host.declared(),
+            cluster: &|| host.cluster_network(),
             probe: &|| probes.run_in_handover(host, &self.targets),
             latency: &|| host.finder.observe_with_latency().1,
             soak,

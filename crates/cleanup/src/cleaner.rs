@@ -3,6 +3,7 @@ use std::{borrow::Cow, collections::HashSet, path::Path};
 use proxyshift_dataplane::{Assessment, Object, Owned, Summary};
 use proxyshift_kernel::sysctl;
 use proxyshift_model::{Mode, Observation, counted};
+use proxyshift_rehearsal::needed_accepts;
 use proxyshift_state::{Lock, StateDir};
 
 use crate::{
@@ -210,11 +211,14 @@ impl Cleaner<'_> {
         {
             assessment.snapshot.load_reachable(&table, roots, &Summary)?;
         }
-        let pod_networks = observation
-            .proxy()
-            .and_then(|proxy| proxy.config.as_ref())
-            .map_or(&[][..], |config| &config.cluster_cidrs);
-        let plan = Plan::make(&assessment, pod_networks, &|owned| choose(&assessment, owned));
+        let going = assessment.owned.iter().filter(|owned| choose(&assessment, owned) == Choice::Take);
+        let needed = needed_accepts(
+            self.host_root,
+            &observation,
+            &assessment.snapshot,
+            going.map(|owned| &owned.object),
+        );
+        let plan = Plan::make(&assessment, needed, &|owned| choose(&assessment, owned));
         Ok(Planned { plan, assessment, observation })
     }
 }

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::IpNet;
-use proxyshift_dataplane::{Assessment, Neighbour, Object, reliances};
+use proxyshift_dataplane::{Assessment, Neighbour, Object};
 use proxyshift_kernel::{
     Snapshot,
     ipvs::Listener,
@@ -13,14 +12,9 @@ use proxyshift_model::{counted, printable};
 
 type Reasons = BTreeMap<Object, String>;
 
-/// The reason for each of `candidates` that cannot go.
-pub(crate) fn find(
-    assessment: &Assessment,
-    candidates: &BTreeSet<&Object>,
-    pod_networks: &[IpNet],
-) -> Reasons {
-    let (snapshot, mut reasons) = (&assessment.snapshot, Reasons::new());
-    hold_accept_jumps(snapshot, candidates, pod_networks, &mut reasons);
+/// The reason for each of `candidates` that cannot go, beside the `reasons` that are known already.
+pub(crate) fn find(assessment: &Assessment, candidates: &BTreeSet<&Object>, mut reasons: Reasons) -> Reasons {
+    let snapshot = &assessment.snapshot;
     for table in snapshot.tables() {
         let going = Going::in_table(&table.id, candidates, &reasons);
         hold_chains(table, &going, &mut reasons);
@@ -87,28 +81,6 @@ fn rules(table: &Table) -> impl Iterator<Item = (&str, &Rule)> {
 fn describe(table: &TableId, chain: &str, rule: &Rule) -> String {
     let owner = Neighbour::of_chain(table, chain).map_or(String::new(), |owner| format!("{owner}'s "));
     format!("{owner}chain {} uses it: `{rule}`", printable(chain))
-}
-
-fn hold_accept_jumps(
-    snapshot: &Snapshot,
-    candidates: &BTreeSet<&Object>,
-    pod_networks: &[IpNet],
-    reasons: &mut Reasons,
-) {
-    for table in snapshot.tables() {
-        for reliance in reliances(snapshot, table, pod_networks) {
-            let is_that_jump = |object: &&&Object| {
-                matches!(object, Object::Jump { table: id, chain, target, .. }
-                    if *id == table.id && chain == reliance.built_in && target == reliance.accept_chain)
-            };
-            for &jump in candidates.iter().filter(is_that_jump) {
-                reasons.insert(
-                    jump.clone(),
-                    format!("it accepts traffic that {} would drop", reliance.dropped_by),
-                );
-            }
-        }
-    }
 }
 
 fn hold_chains(table: &Table, going: &Going<'_>, reasons: &mut Reasons) {

@@ -1,6 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Object, Owned, Plane};
 use proxyshift_kernel::ipvs::Listener;
 use proxyshift_model::{Frontend, Mode, ObjectKind};
@@ -39,12 +38,12 @@ impl Plan {
     /// Every chain that a staying rule leads to must have been read.
     pub(crate) fn make(
         assessment: &Assessment,
-        pod_networks: &[IpNet],
+        needed: BTreeMap<Object, String>,
         choose: &dyn Fn(&Owned) -> Choice,
     ) -> Plan {
         let chosen = |choice| assessment.owned.iter().filter(move |owned| choose(owned) == choice);
         let candidates: BTreeSet<&Object> = chosen(Choice::Take).map(|owned| &owned.object).collect();
-        let mut reasons = holders::find(assessment, &candidates, pod_networks);
+        let mut reasons = holders::find(assessment, &candidates, needed);
 
         let mut plan = Plan::default();
         for Owned { mode, object, .. } in chosen(Choice::Take).cloned() {

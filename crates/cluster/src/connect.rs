@@ -54,6 +54,16 @@ impl Credentials {
         Ok(Credentials { config, in_cluster })
     }
 
+    pub async fn of_kubeconfig(document: serde_json::Value) -> Result<Credentials, Error> {
+        let kubeconfig =
+            serde_json::from_value(document).map_err(|error| Error::Kubeconfig(error.to_string()))?;
+        let loaded = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
+        Ok(Credentials {
+            config: loaded.map_err(|error| Error::Kubeconfig(error.to_string()))?,
+            in_cluster: false,
+        })
+    }
+
     /// Whether, given no server, they lead through the `kubernetes` Service, and so through kube-proxy.
     pub fn depend_on_kube_proxy(&self) -> bool {
         self.in_cluster

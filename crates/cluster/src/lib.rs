@@ -8,6 +8,7 @@ mod error;
 mod event;
 mod fixtures;
 mod kubeconfig;
+mod network;
 mod node;
 mod report;
 mod rest;

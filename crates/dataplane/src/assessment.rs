@@ -165,6 +165,13 @@ impl Assessment {
         counts.into_values().collect()
     }
 
+    /// The rules that serve traffic now: the running kube-proxy's, or with none, all that are hooked.
+    pub fn serving(&self) -> Vec<Plane> {
+        let is_live =
+            |plane: &Plane| self.live.as_ref().is_none_or(|live| live.plane(plane.family) == Some(*plane));
+        self.programmed.iter().copied().filter(is_live).collect()
+    }
+
     pub fn programmed_modes(&self) -> Vec<Mode> {
         Mode::ALL.into_iter().filter(|&mode| self.programmed.iter().any(|plane| plane.mode == mode)).collect()
     }

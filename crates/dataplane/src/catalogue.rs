@@ -3,9 +3,16 @@
 //!
 //! `KUBE-` alone proves nothing: the kubelet, kube-router, kube-vip and CRI-O use it too.
 
-use proxyshift_kernel::ruleset::{Action, CtStates, Rule, TableId, Test};
+use proxyshift_kernel::{
+    Snapshot,
+    ruleset::{Action, CtStates, Rule, Table, TableId, Test},
+};
 use proxyshift_model::{Backend, Family, Mode};
 
+use crate::Neighbour;
+
+/// The filter chains by which iptables and ipvs modes let traffic past the node's firewall.
+pub const ACCEPT_CHAINS: [&str; 3] = ["KUBE-FORWARD", "KUBE-NODEPORTS", "KUBE-NODE-PORT"];
 pub const NFTABLES_TABLE: &str = "kube-proxy";
 pub const IPVS_LINK: &str = "kube-ipvs0";
 pub const NFACCT_INVALID_DROPS: &str = "ct_state_invalid_dropped_pkts";
@@ -113,6 +120,25 @@ pub fn jump(table: &TableId, built_in: &str, rule: &Rule) -> Option<Maker> {
         Some(comment) => known.find(|(.., text, _)| *text == comment).map(|(.., maker)| *maker),
         None => known.next().and_then(|_| chain(table, target)),
     }
+}
+
+/// Whether a rule, or without one the chain itself, is neither kube-proxy's nor ours.
+pub fn is_foreign(table: &TableId, name: &str, rule: Option<&Rule>) -> bool {
+    !is_nftables_table(table)
+        && Neighbour::of_table(table) != Some(Neighbour::PROXYSHIFT)
+        && chain(table, name).is_none()
+        && rule.is_none_or(|rule| jump(table, name, rule).is_none())
+}
+
+/// Each with its table and its chain.
+pub fn foreign_rules(snapshot: &Snapshot) -> impl Iterator<Item = (&Table, &str, &Rule)> {
+    let chains = snapshot
+        .tables()
+        .flat_map(|table| table.chains.iter().map(move |(name, chain)| (table, &**name, chain)));
+    let chains = chains.filter(|(table, name, _)| is_foreign(&table.id, name, None));
+    let rules =
+        chains.flat_map(|(table, name, chain)| chain.rules().iter().map(move |rule| (table, name, rule)));
+    rules.filter(|(table, name, rule)| jump(&table.id, name, rule).is_none())
 }
 
 const IPSETS: [&str; 20] = [

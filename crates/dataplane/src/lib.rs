@@ -3,9 +3,7 @@
 pub mod catalogue;
 pub mod flows;
 pub mod routes;
-pub mod walk;
 
-mod accepts;
 mod assessment;
 mod inventory;
 mod neighbours;
@@ -15,7 +13,6 @@ mod parity;
 mod scope;
 mod standing;
 
-pub use accepts::{Reliance, reliances};
 pub use assessment::Assessment;
 pub use inventory::{Holding, Owner, inventory};
 pub use neighbours::Neighbour;

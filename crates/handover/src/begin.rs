@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use proxyshift_dataplane::Assessment;
 use proxyshift_kernel::{ipvs::VirtualServer, sysctl};
 use proxyshift_model::{KubeProxy, Mode, Observation, Phase, ProbeResult, ProbeStatus, Severity, Verdict};
-use proxyshift_preflight::{Facts, judge};
+use proxyshift_preflight::{Facts, Rehearsing, judge};
 use proxyshift_state::Lock;
 
 use crate::{
@@ -23,10 +23,7 @@ impl Handover<'_> {
         is_rollback: bool,
     ) -> Result<Report, Error> {
         let start = Instant::now();
-        // A kube-proxy in a long sync may miss one question.
-        let mut looks = std::iter::repeat_with(self.observe).take(3);
-        let answered = looks.find(|look| look.proxy().is_some_and(|proxy| proxy.sync.latest().is_some()));
-        let observation = answered.unwrap_or_else(self.observe);
+        let observation = self.look();
         let proxy = match &observation {
             Observation::Running(proxy) => (**proxy).clone(),
             Observation::Absent => {
@@ -44,8 +41,16 @@ impl Handover<'_> {
         (self.on_event)(Event::Began(Step::Prepare));
         let observation = observation.restarting_with(self.switch.vet(to)?);
         let assessment = Assessment::read(self.host_root, &observation, &[]);
-        let facts = Facts::gather(self.host_root, to, observation, assessment);
-        let preflight = judge(&facts, order.waived.clone());
+        let mut facts = Facts::gather(self.host_root, to, observation, assessment);
+        facts.is_rollback = is_rollback;
+        let wants_fix = |id: &str, status| status == Severity::Block && !order.waived.contains(id);
+        let how = Rehearsing {
+            host_root: self.host_root,
+            cluster: self.cluster,
+            asked: &[],
+            wants_fix: &wants_fix,
+        };
+        let preflight = judge(&facts.rehearsing(&how), order.waived.clone());
         let ignore_masquerade =
             preflight.with_status(Severity::Waived).any(|finding| finding.id == "config-carry-over");
         let (verdict, headline) = (preflight.verdict, preflight.headline());
@@ -56,7 +61,6 @@ impl Handover<'_> {
 
         // The way back never waits.
         if !order.dry_run && !is_rollback && self.switch.reserve()?.is_some() {
-            drop(facts);
             return match self.await_turn()? {
                 // What was read before the wait is stale.
                 true => self.begin(lock, to, order, is_rollback),
@@ -64,7 +68,13 @@ impl Handover<'_> {
             };
         }
 
-        let mut assessment = facts.into_assessment();
+        // The rehearsal took seconds, in which kube-proxy has gone on.
+        let observation = self.look();
+        let is_same = |now: &&KubeProxy| (now.mode, process_of(now)) == (proxy.mode, process_of(&proxy));
+        let Some(proxy) = observation.proxy().filter(is_same).cloned() else {
+            return Err(Error::Refused("kube-proxy was restarted while the move was being checked".into()));
+        };
+        let mut assessment = Assessment::read(self.host_root, &observation, &[]);
         let served = prepare(&mut assessment, &proxy)?;
         let bystanders = bystanders(&assessment);
         report.frontends_before = served.frontends();
@@ -106,6 +116,13 @@ impl Handover<'_> {
         served.save(self.state)?;
         journal.write(self.state)?;
         Ok(Run::new(self, lock, journal, served, report).following(proxy.sync.latest()).finish(false))
+    }
+
+    fn look(&self) -> Observation {
+        // A kube-proxy in a long sync may miss one question.
+        let mut looks = std::iter::repeat_with(self.observe).take(3);
+        let answered = looks.find(|look| look.proxy().is_some_and(|proxy| proxy.sync.latest().is_some()));
+        answered.unwrap_or_else(self.observe)
     }
 
     /// False if it was aborted first.

@@ -11,7 +11,7 @@ use std::{
 use proxyshift_dataplane::{Assessment, Summary};
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::Latency;
-use proxyshift_model::{Declared, Family, KubeProxy, Mode, Observation, Phase, ProbeResult};
+use proxyshift_model::{ClusterNetwork, Declared, Family, KubeProxy, Mode, Observation, Phase, ProbeResult};
 use proxyshift_standby as standby;
 use proxyshift_state::{Lock, StateDir};
 
@@ -31,6 +31,8 @@ pub struct Handover<'a> {
     pub observe: &'a dyn Fn() -> Observation,
     /// What the API says the Services are. Asked only when the new rules differ from the old.
     pub declared: &'a dyn Fn() -> Result<Declared, String>,
+    /// `None` if the API cannot be asked.
+    pub cluster: &'a dyn Fn() -> Option<ClusterNetwork>,
     /// Runs the quick traffic probes.
     pub probe: &'a dyn Fn() -> Vec<ProbeResult>,
     pub latency: &'a dyn Fn() -> Option<Latency>,

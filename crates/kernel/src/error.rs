@@ -25,6 +25,10 @@ impl Error {
         self.errno() == Some(Errno::ERESTART)
     }
 
+    pub fn is_denied(&self) -> bool {
+        matches!(self.errno(), Some(Errno::EPERM | Errno::EACCES))
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.errno() == Some(Errno::ENOENT)
     }

@@ -2,12 +2,9 @@
 //!
 //! As with kube-proxy's own rules, the kernel loads the modules that a trial needs.
 
-use std::{net::SocketAddr, thread, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
-use nix::{
-    errno::Errno,
-    sched::{CloneFlags, unshare},
-};
+use nix::errno::Errno;
 use proxyshift_model::{Backend, Family, Protocol};
 
 use crate::{
@@ -15,7 +12,7 @@ use crate::{
     netlink::{Messages, Socket, address_family},
     nftables::{Batch, Connection, Holds, SetSpec, TableWriter},
     ruleset::{Action, Base, ChainKind, CtStates, Effect, Field, Hook, Lookup, Rule, Test},
-    xtables,
+    twin, xtables,
 };
 
 /// Never `kube-proxy`: Calico watches for that name.
@@ -49,18 +46,13 @@ pub enum Expression {
 
 /// The features that do not work, each with the kernel's answer. Fails if none could be tried.
 pub fn missing(features: &[Feature]) -> Result<Vec<(Feature, Error)>, Error> {
-    let trial = || {
-        unshare(CloneFlags::CLONE_NEWNET).map_err(|errno| Error::Kernel {
-            action: "make a scratch network namespace".to_owned(),
-            errno,
-        })?;
+    twin::in_new_namespace(|| {
         // Each commit waits for the kernel's readers, so try all of nf_tables at once first.
         let in_nftables = |feature: &&Feature| matches!(feature, Feature::Nftables(..));
         let all_work = commit(features.iter().filter(in_nftables)).is_ok();
         let remaining = features.iter().filter(|feature| !(all_work && in_nftables(feature)));
         Ok(remaining.filter_map(|feature| Some((feature.clone(), attempt(feature).err()?))).collect())
-    };
-    thread::scope(|scope| scope.spawn(trial).join()).unwrap_or(Err(Error::Malformed("the trial's result")))
+    })
 }
 
 fn attempt(feature: &Feature) -> Result<(), Error> {

@@ -49,6 +49,7 @@ pub struct IpSet {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Member {
     pub address: Option<IpAddr>,
+    pub prefix: Option<u8>,
     pub protocol: Option<u8>,
     pub port: Option<u16>,
     pub second_address: Option<IpAddr>,
@@ -104,6 +105,24 @@ pub(crate) fn find_type(kind: &str) -> Result<(), Error> {
     Socket::netfilter()?.get(&format!("find the ipset type {kind}"), &request).map(drop)
 }
 
+/// Creates the sets in a namespace that has none, so that each one's index is its place.
+pub(crate) fn create_in_order(sets: &[Option<Archive>]) -> Result<(), Error> {
+    let (mut requests, mut members) = (Messages::default(), Messages::default());
+    for (index, set) in sets.iter().enumerate() {
+        let before = requests.len();
+        for saved in set.iter().flat_map(|set| set.records(Record::IpSet)).map(body) {
+            create(&mut requests, saved);
+            fill(&mut members, saved);
+        }
+        if requests.len() == before {
+            begin(&mut requests, CREATE, NLM_F_CREATE).name(NAME, &format!("unused-{index}"));
+            requests.name(TYPE_NAME, "hash:ip").put(4, &[0]).put(5, &[libc::AF_INET as u8]);
+        }
+    }
+    // A set of sets may list a later one.
+    [requests, members].iter().try_for_each(|all| Socket::netfilter()?.execute_all("copy ipsets", all, &[]))
+}
+
 impl Archive {
     pub fn add_ipset(&mut self, name: &str) -> Result<(), Error> {
         list(&mut Socket::netfilter()?, name, |payload| self.push(Record::IpSet, payload))
@@ -122,21 +141,30 @@ impl Archive {
     pub(crate) fn ipset_requests(&self) -> Messages {
         let mut requests = Messages::default();
         for saved in self.records(Record::IpSet).map(body) {
-            if saved.bytes(TYPE_NAME).is_some() {
-                let is_setting = |kind| !matches!(kind, ELEMENT_COUNT | REFERENCES | MEMORY);
-                // Name, type, revision and family.
-                begin(&mut requests, CREATE, NLM_F_CREATE)
-                    .copy(saved, |kind| matches!(kind, 2..=5))
-                    .nest(DATA, |data| data.copy(saved.nested(DATA), is_setting));
-            }
-            if let Some(members @ [_, ..]) = saved.bytes(MEMBERS) {
-                begin(&mut requests, ADD, 0)
-                    .copy(saved, |kind| kind == NAME)
-                    .ne32(LINE_NUMBER, 0)
-                    .nest(MEMBERS, |list| Attrs(members).entries().fold(list, copy_member));
-            }
+            create(&mut requests, saved);
+            fill(&mut requests, saved);
         }
         requests
+    }
+}
+
+/// Only the first message of a listing describes the set.
+fn create(requests: &mut Messages, saved: Attrs<'_>) {
+    if saved.bytes(TYPE_NAME).is_some() {
+        let is_setting = |kind| !matches!(kind, ELEMENT_COUNT | REFERENCES | MEMORY);
+        // Name, type, revision and family.
+        begin(requests, CREATE, NLM_F_CREATE)
+            .copy(saved, |kind| matches!(kind, 2..=5))
+            .nest(DATA, |data| data.copy(saved.nested(DATA), is_setting));
+    }
+}
+
+fn fill(requests: &mut Messages, saved: Attrs<'_>) {
+    if let Some(members @ [_, ..]) = saved.bytes(MEMBERS) {
+        begin(requests, ADD, 0)
+            .copy(saved, |kind| kind == NAME)
+            .ne32(LINE_NUMBER, 0)
+            .nest(MEMBERS, |list| Attrs(members).entries().fold(list, copy_member));
     }
 }
 
@@ -171,6 +199,7 @@ pub(crate) fn member(entry: Attrs<'_>) -> Member {
     let address = |kind| entry.nested(kind).iter().next().and_then(|(_, bytes)| address_from(bytes));
     Member {
         address: address(ADDRESS),
+        prefix: entry.u8(3),
         port: entry.be16(4),
         protocol: entry.u8(7),
         set: entry.name(18),

@@ -17,6 +17,7 @@ pub mod nfacct;
 pub mod nftables;
 pub mod ruleset;
 pub mod sysctl;
+pub mod twin;
 pub mod wildcard;
 pub mod xtables;
 

@@ -53,6 +53,11 @@ impl Finder {
         found.iter().find_map(|one| kubeconfig::api_server(&one.candidate, one.launch.as_ref().ok()?))
     }
 
+    /// The kubeconfig that kube-proxy is given, for a command that has none of its own.
+    pub fn kubeconfig(&self) -> Option<serde_json::Value> {
+        find().ok()?.iter().find_map(|one| kubeconfig::borrowed(&one.candidate, one.launch.as_ref().ok()?))
+    }
+
     fn look(&self) -> Result<Sighting, String> {
         let given = self.url.as_deref().map(port::addresses_of_url).transpose()?;
         let found = the_only_one(find()?)?;

@@ -23,12 +23,41 @@ pub(crate) fn api_server(candidate: &Candidate, launch: &Launch) -> Option<ApiSe
     if let Some(url) = &launch.master {
         return Some(ApiServer { url: url.clone(), tls_name: None });
     }
-    let built_in = (candidate.program == Program::K3s).then_some(K3S_KUBECONFIG);
-    let path = launch.stored.config.kubeconfig.as_deref().or(built_in)?;
-    parse(&candidate.view.read(Path::new(path)).ok()?.0)
+    parse(&read(candidate, launch)?)
 }
 
-/// Takes the address alone: kube-proxy's credentials are not ours.
+/// kube-proxy's kubeconfig, with the files that it names as we can open them, and no program to run.
+pub(crate) fn borrowed(candidate: &Candidate, launch: &Launch) -> Option<Value> {
+    let mut document = first_document(&read(candidate, launch)?).ok()??;
+    let directory = Path::new(path(candidate, launch)?).parent()?;
+    for (list, entry) in [("clusters", "cluster"), ("users", "user")] {
+        let entries = document.get_mut(list)?.as_array_mut()?.iter_mut();
+        for fields in entries.filter_map(|one| one.get_mut(entry)?.as_object_mut()) {
+            fields.retain(|name, _| name != "exec" && name != "auth-provider");
+            for (name, value) in fields {
+                if ["certificate-authority", "client-certificate", "client-key", "tokenFile"]
+                    .contains(&name.as_str())
+                {
+                    let found = candidate.view.resolve(&directory.join(value.as_str()?)).ok()?;
+                    *value = format!("/proc/{}/root{}", candidate.process.pid, found.path.to_str()?).into();
+                } else if let ("server", Some(master)) = (name.as_str(), &launch.master) {
+                    *value = master.as_str().into();
+                }
+            }
+        }
+    }
+    Some(document)
+}
+
+fn read(candidate: &Candidate, launch: &Launch) -> Option<Vec<u8>> {
+    Some(candidate.view.read(Path::new(path(candidate, launch)?)).ok()?.0)
+}
+
+fn path<'a>(candidate: &Candidate, launch: &'a Launch) -> Option<&'a str> {
+    let built_in = (candidate.program == Program::K3s).then_some(K3S_KUBECONFIG);
+    launch.stored.config.kubeconfig.as_deref().or(built_in)
+}
+
 fn parse(bytes: &[u8]) -> Option<ApiServer> {
     let document = first_document(bytes).ok()??;
     let named =

@@ -36,15 +36,17 @@ pub fn read(program: Program, arguments: &[String], view: &ProcessView) -> Resul
     };
     let stored = match flags.value("config").map(Path::new) {
         Some(path) => {
-            let mut config = ProxyConfig::from_file(&files.read(path)?).map_err(unreadable(path))?;
+            let bytes = files.read(path)?;
+            let mut config = ProxyConfig::from_file(&bytes).map_err(unreadable(path))?;
             config.hostname_override =
                 flags.value("hostname-override").map(Into::into).or(config.hostname_override);
-            StoredConfig { config, file: Some(path.into()), as_flags: false }
+            let document = ProxyConfig::document(&bytes).ok();
+            StoredConfig { config, file: Some(path.into()), flags: flags.clone(), document }
         }
         None => {
             let config = ProxyConfig::from_flags(&flags)
                 .map_err(|error| format!("cannot read kube-proxy's flags: {error}"))?;
-            StoredConfig { config, file: flags_file, as_flags: true }
+            StoredConfig { config, file: flags_file, flags: flags.clone(), document: None }
         }
     };
     Ok(Some(Launch { stored, master: flags.value("master").map(Into::into), changed: files.changed }))
@@ -135,7 +137,10 @@ mod tests {
         let line = "kube-proxy --proxy-mode=ipvs --config /c";
         let found =
             stored(Program::KubeProxy, line, &[("c", "kind: KubeProxyConfiguration")]).unwrap().unwrap();
-        assert_eq!((found.config.mode, found.file, found.as_flags), (None, Some("/c".into()), false));
+        assert_eq!(
+            (found.config.mode, found.file, found.document.is_none()),
+            (None, Some("/c".into()), false)
+        );
         assert!(
             stored(Program::KubeProxy, line, &[]).unwrap_err().starts_with("cannot read /c: No such file")
         );

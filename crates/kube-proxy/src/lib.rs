@@ -13,5 +13,7 @@ mod view;
 
 pub use finder::Finder;
 pub use kubeconfig::ApiServer;
+pub use listener::{Listening, listening};
 pub use metrics::{Histogram, Latency, LatencyKind};
+pub use port::progress;
 pub use view::{ProcessView, Resolved};

@@ -1,10 +1,13 @@
-//! Who listens on a TCP address of our network namespace.
+//! Who listens on an address of our network namespace.
 
 use std::{
-    fs::File,
+    collections::BTreeSet,
+    fs::{self, File},
     io::{self, BufRead, BufReader, ErrorKind},
     net::{IpAddr, SocketAddr, UdpSocket},
 };
+
+use proxyshift_model::Protocol;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listener {
@@ -32,21 +35,54 @@ pub fn all() -> io::Result<Vec<(SocketAddr, Listener)>> {
     Ok(all)
 }
 
+/// A socket that waits for clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listening {
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+    /// The process that was asked about holds it.
+    pub is_held: bool,
+}
+
+/// Every TCP listener and unconnected UDP socket.
+pub fn listening(holder: Option<i32>) -> io::Result<BTreeSet<Listening>> {
+    let held: BTreeSet<u64> = holder.into_iter().flat_map(sockets_of).collect();
+    let mut all = BTreeSet::new();
+    for (protocol, tables) in [(Protocol::Tcp, ["tcp", "tcp6"]), (Protocol::Udp, ["udp", "udp6"])] {
+        search(&tables, |address, listener| {
+            all.insert(Listening { protocol, address, is_held: held.contains(&listener.inode) });
+            false
+        })?;
+    }
+    Ok(all)
+}
+
+/// The inodes of a process's sockets, lowest descriptor first.
+pub fn sockets_of(pid: i32) -> impl Iterator<Item = u64> {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten();
+    descriptors.flatten().filter_map(|descriptor| {
+        let target = fs::read_link(descriptor.path()).ok()?;
+        target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    })
+}
+
 fn search(
     tables: &[&str],
     mut wanted: impl FnMut(SocketAddr, Listener) -> bool,
 ) -> io::Result<Option<Listener>> {
     for table in tables {
         let file = match File::open(format!("/proc/thread-self/net/{table}")) {
-            Err(error) if error.kind() == ErrorKind::NotFound && *table == "tcp6" => continue,
+            Err(error) if error.kind() == ErrorKind::NotFound && table.ends_with('6') => continue,
             opened => opened?,
         };
-        // Listeners come first. Reading less than a line at a time stops the kernel from walking on
+        let is_tcp = table.starts_with("tcp");
+        // TCP listeners come first. Reading less than a line at a time stops the kernel from walking on
         // through every connection of the node to fill a page.
         for line in BufReader::with_capacity(128, file).lines().skip(1) {
-            let Some((bound, listener)) = parse(&line?) else { break };
-            if wanted(bound, listener) {
-                return Ok(Some(listener));
+            match parse(&line?, if is_tcp { "0A" } else { "07" }) {
+                Some((bound, listener)) if wanted(bound, listener) => return Ok(Some(listener)),
+                None if is_tcp => break,
+                _ => {}
             }
         }
     }
@@ -60,10 +96,11 @@ pub fn is_local(address: SocketAddr) -> bool {
     address.ip().is_loopback() || source().is_ok_and(|source| source.ip() == address.ip())
 }
 
-/// `None` for a socket that does not listen.
-fn parse(line: &str) -> Option<(SocketAddr, Listener)> {
+/// `None` for a socket in another state.
+fn parse(line: &str, wanted: &str) -> Option<(SocketAddr, Listener)> {
     let fields: Vec<_> = line.split_whitespace().collect();
-    let [_, local, _, "0A", _, _, _, uid, _, inode, ..] = fields[..] else { return None };
+    let [_, local, _, state, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
+    (state == wanted).then_some(())?;
     let (words, port) = local.split_once(':')?;
     let mut bytes = Vec::new();
     for start in (0..words.len()).step_by(8) {

@@ -1,17 +1,18 @@
 //! kube-proxy's metrics port: where it is, whether to believe it, and what it says.
 
 use std::{
+    collections::BTreeMap,
     io::{BufRead, BufReader, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream},
     time::Duration,
 };
 
-use proxyshift_model::{Mode, ProxyConfig, printable};
+use proxyshift_model::{Family, Mode, ProxyConfig, SyncState, printable};
 use ureq::{Agent, http::Uri};
 
 use crate::{
     listener::{self, Listener},
-    metrics::Metrics,
+    metrics::{LatencyKind, Metrics},
     process::Candidate,
 };
 
@@ -118,6 +119,15 @@ pub fn among_first_listeners(candidate: &Candidate) -> Option<Port> {
         Some(Port { address: *addresses_of(&bound.to_string())?.first()?, listener })
     });
     ports.find(|port| port.mode(&agent()).is_ok())
+}
+
+/// How far the kube-proxy with this configuration has come: its syncs, and how many it has tried,
+/// failed ones too. `None` while it does not answer.
+pub fn progress(config: &ProxyConfig) -> Option<(SyncState, BTreeMap<Option<Family>, u64>)> {
+    let port = likely_addresses(Some(config)).into_iter().find_map(|address| find(address).ok()?)?;
+    let metrics = port.get(&agent(), "metrics", LARGEST_METRICS, |page| Ok(Metrics::read(page)?)).ok()?;
+    let syncs = metrics.histograms.iter().filter(|((kind, _), _)| *kind == LatencyKind::Sync);
+    Some((metrics.sync(), syncs.map(|((_, family), histogram)| (*family, histogram.count)).collect()))
 }
 
 fn agent() -> Agent {

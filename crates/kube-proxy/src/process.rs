@@ -35,11 +35,7 @@ pub struct Candidate {
 impl Candidate {
     /// The inodes of its sockets, lowest descriptor first.
     pub fn sockets(&self) -> impl Iterator<Item = u64> {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.process.pid)).into_iter().flatten();
-        descriptors.flatten().filter_map(|descriptor| {
-            let target = fs::read_link(descriptor.path()).ok()?;
-            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
-        })
+        crate::listener::sockets_of(self.process.pid)
     }
 
     pub fn started_after(&self, moment: SystemTime) -> bool {

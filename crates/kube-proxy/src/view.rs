@@ -73,6 +73,10 @@ impl ProcessView {
         self.environment.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    pub fn environment(&self) -> &[(String, String)] {
+        &self.environment
+    }
+
     pub fn resolve(&self, path: &Path) -> io::Result<Resolved> {
         let steps = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
         let mut ahead = steps(&self.directory.join(path));

@@ -35,7 +35,8 @@ pub use net::{Family, Protocol};
 pub use period::period;
 pub use probe::{ProbeResult, ProbeStatus};
 pub use proxy::{
-    ConfiguredMode, Form, KubeProxy, LONGEST_PORT_NAME, Observation, ProxyProcess, StoredConfig, SyncState,
+    ClusterNetwork, ConfiguredMode, Form, KubeProxy, LONGEST_PORT_NAME, Observation, ProxyProcess,
+    StoredConfig, SyncState,
 };
 pub use record::{ComparedSignal, Ended, Move, NodeRecord, Raised, Verification};
 pub use release::Release;

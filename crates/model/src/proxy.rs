@@ -1,9 +1,11 @@
-use std::path::PathBuf;
+use std::{net::IpAddr, path::PathBuf};
 
+use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::Value;
 
-use crate::{Backend, Family, Mode, ProxyConfig, Release};
+use crate::{Backend, Family, Flags, Mode, ProxyConfig, Release};
 
 /// nftables mode puts a Service port's name in a comment, and nft refuses a longer one.
 pub const LONGEST_PORT_NAME: usize = 128;
@@ -90,8 +92,19 @@ pub struct StoredConfig {
     pub config: ProxyConfig,
     /// The file that holds it, as kube-proxy names it; `None` for the command line.
     pub file: Option<PathBuf>,
-    /// It is a list of flags, in `file` or not, rather than a KubeProxyConfiguration.
-    pub as_flags: bool,
+    /// All that kube-proxy is given, also what `config` leaves out.
+    pub flags: Flags,
+    /// Its KubeProxyConfiguration. Without one, the flags count, whether or not they are in `file`.
+    pub document: Option<Value>,
+}
+
+/// What kube-proxy reads of the cluster, apart from Services.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterNetwork {
+    /// The Node's, in the order in which kube-proxy prefers them.
+    pub node_addresses: Vec<IpAddr>,
+    pub pod_ranges: Vec<IpNet>,
+    pub service_ranges: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

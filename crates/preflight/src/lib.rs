@@ -8,5 +8,5 @@ mod waivers;
 
 pub use checks::{ids, judge};
 pub use explain::explain;
-pub use facts::Facts;
+pub use facts::{Facts, Rehearsed, Rehearsing};
 pub use waivers::{UnknownId, known_id, parse_waivers};

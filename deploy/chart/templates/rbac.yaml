@@ -21,6 +21,10 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
+  # For the rehearsal: nftables mode drops what goes to an unallocated address of these ranges.
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
 ---
 {{ include "proxyshift.roleBinding" $role }}
 ---

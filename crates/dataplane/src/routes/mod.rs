@@ -3,6 +3,7 @@
 mod dispatch;
 mod frame;
 mod ipvs;
+mod roles;
 mod rules;
 mod shapes;
 mod trace;
@@ -15,6 +16,7 @@ use std::{
 pub(crate) use ipvs::IpvsSets;
 use proxyshift_kernel::{Error, Snapshot, ruleset::Rule};
 use proxyshift_model::{Backend, Frontend, Mode, ServiceMap, printable};
+pub use roles::{cluster_ips, health_check_ports};
 
 use self::dispatch::Dispatch;
 use crate::{Assessment, Plane, Summary, scope::SummaryOf};
@@ -86,7 +88,7 @@ fn read_rules(
     plane: Plane,
     wanted: &dyn Fn(&Frontend) -> bool,
 ) -> Result<Decoded, Error> {
-    let roots = Dispatch::find(snapshot, plane).chains_behind(wanted);
+    let roots = entry_chains(snapshot, plane, wanted);
     snapshot.load_reachable(&plane.nat_table(), roots, &Summary)?;
     Ok(rules::decode(snapshot, plane, wanted))
 }
@@ -104,6 +106,11 @@ pub fn settings(assessment: &Assessment, plane: Plane) -> ServiceMap {
     // ipvs mode's NodePort addresses are those of its virtual servers.
     let wanted = |frontend: &Frontend| plane.mode == Mode::Ipvs && frontend.ip().is_none();
     ServiceMap { routes: Default::default(), ..decode(assessment, plane, &wanted).map }
+}
+
+/// The chains to which the `wanted` frontends' packets are first sent.
+pub fn entry_chains(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Frontend) -> bool) -> Vec<String> {
+    Dispatch::find(snapshot, plane).chains_behind(wanted)
 }
 
 pub(crate) fn frontends(assessment: &Assessment, plane: Plane) -> BTreeSet<Frontend> {

@@ -225,7 +225,7 @@ impl Wait {
 
 fn instructions(observation: &Observation, goal: Mode) -> String {
     let stored = observation.proxy().and_then(|proxy| proxy.stored.as_ref());
-    let setting = match stored.map(|stored| (stored.as_flags, &stored.file)) {
+    let setting = match stored.map(|stored| (stored.document.is_none(), &stored.file)) {
         Some((false, Some(file))) => {
             format!("`mode: {goal}` in {} (or the ConfigMap or add-on behind it)", file.display())
         }

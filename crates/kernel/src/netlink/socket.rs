@@ -18,6 +18,8 @@ const READ_SIZE: usize = 64 << 10;
 /// The kernel allocates and clears a whole read for each dump. This much fits its slab of 8 KiB,
 /// and is what a kernel with large pages sends at the least.
 const SHORT_READ_SIZE: usize = 8192 - 320;
+/// The kernel charges 8 KiB an event.
+const EVENTS_BUFFER: usize = 16 << 20;
 /// So many errors fit in the default receive buffer.
 const REQUESTS_PER_SEND: usize = 128;
 
@@ -60,6 +62,25 @@ impl Socket {
     /// Has the kernel apply the header of a route dump as a filter.
     pub fn filter_dumps(&mut self) -> Result<(), Error> {
         self.inner.set_netlink_get_strict_chk(true).map_err(|cause| Error::io("filter netlink dumps", &cause))
+    }
+
+    /// Has the kernel send it the events of a group.
+    pub fn subscribed(mut self, group: u32) -> Result<Socket, Error> {
+        let _ = setsockopt(&self.inner, sockopt::RcvBufForce, &EVENTS_BUFFER);
+        let joined = self.inner.bind_auto().and_then(|_| self.inner.add_membership(group));
+        joined.map(|()| self).map_err(|cause| Error::io("listen to the kernel's events", &cause))
+    }
+
+    /// Gives `each` the payload of every event that is waiting. Those that did not fit are lost.
+    pub fn events(&mut self, action: &str, mut each: impl FnMut(&[u8])) -> Result<(), Error> {
+        loop {
+            match self.receive(libc::MSG_DONTWAIT) {
+                Ok(()) => split(&self.buffer).flatten().for_each(|message| each(message.payload())),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(cause) if cause.raw_os_error() == Some(libc::ENOBUFS) => {}
+                Err(cause) => return Err(Error::io(action, &cause)),
+            }
+        }
     }
 
     /// Sends a dump request and gives `each` every reply's payload.

@@ -107,6 +107,13 @@ impl Encoder<'_> {
                 self.bitwise(&keep.to_ne_bytes(), &flip.to_ne_bytes());
                 self.expression("meta", |out| out.be32(2, 3).be32(3, FIRST));
             }
+            Effect::Trace => {
+                const NFTRACE: u32 = 12;
+                self.expression("immediate", |out| {
+                    out.be32(1, FIRST).nest(2, |out| out.put(data::VALUE, &[1]))
+                });
+                self.expression("meta", |out| out.be32(2, NFTRACE).be32(3, FIRST));
+            }
             Effect::Remember(set) => {
                 self.load(Field::Source, FIRST)?;
                 self.expression("dynset", |out| out.name(1, set).be32(3, 1).be32(4, FIRST));

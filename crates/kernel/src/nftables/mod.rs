@@ -2,6 +2,7 @@
 
 mod batch;
 mod connection;
+mod copy;
 mod define;
 mod encode;
 pub(crate) mod expressions;
@@ -15,6 +16,7 @@ mod wire;
 
 pub use batch::{Batch, Sealed};
 pub use connection::Connection;
+pub(crate) use copy::{Afresh, copy};
 pub use define::{Holds, Key, SetSpec, TableWriter};
 pub(crate) use read::{load_reachable, read_all};
 pub use replay::{Place, Replay};

@@ -70,7 +70,7 @@ pub(crate) fn element(attributes: Attrs<'_>) -> Element {
     }
 }
 
-pub(super) fn verdict(attributes: Attrs<'_>) -> Action {
+pub(crate) fn verdict(attributes: Attrs<'_>) -> Action {
     match (attributes.be32(verdict::CODE).map(|code| code as i32), attributes.name(verdict::CHAIN)) {
         (Some(verdict::DROP), _) => Action::Drop,
         (Some(verdict::ACCEPT), _) => Action::Accept,

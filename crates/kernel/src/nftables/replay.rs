@@ -96,22 +96,24 @@ impl Archive {
             let Some((name, set)) = objects::set(body(&raw)) else { continue };
             if all_sets || (set.anonymous && used_sets.contains(&name)) {
                 self.push(Record::Set, &raw);
-                let mut add =
-                    |connection: &mut _| self.add_elements(connection, &table.id, &name, set.intervals);
-                if set.anonymous { connection.in_short_dumps(add)? } else { add(connection)? }
+                let read = |connection: &mut Connection| {
+                    connection.collect_elements(&table.id, &name, <[u8]>::to_vec)
+                };
+                let entries =
+                    if set.anonymous { connection.in_short_dumps(read)? } else { read(connection)? };
+                self.push_elements(&table.id, &name, set.intervals, entries);
             }
         }
         Ok(())
     }
 
-    fn add_elements(
+    pub(super) fn push_elements(
         &mut self,
-        connection: &mut Connection,
         table: &TableId,
         name: &str,
         intervals: bool,
-    ) -> Result<(), Error> {
-        let mut entries = connection.collect_elements(table, name, <[u8]>::to_vec)?;
+        mut entries: Vec<Vec<u8>>,
+    ) {
         if intervals {
             // The kernel lists boundaries from the top, but wants each start before its end.
             entries.sort_by_cached_key(|entry| {
@@ -130,7 +132,6 @@ impl Archive {
             });
             self.push(Record::Elements, message.message(0).map_or(&[], |(_, payload)| payload));
         }
-        Ok(())
     }
 
     /// Adds to `batch` whatever was saved and is missing now.
@@ -223,7 +224,7 @@ impl Connection {
     }
 
     /// `identity` names the attributes that tell one object from another.
-    fn raw_objects<const N: usize>(
+    pub(super) fn raw_objects<const N: usize>(
         &mut self,
         command: u8,
         table: &TableId,

@@ -127,6 +127,7 @@ impl Display for Effect {
             Effect::ChangeIpSet(_) => f.write_str("change ipset"),
             Effect::NoTrack => f.write_str("notrack"),
             Effect::SetConnmark => f.write_str("connmark"),
+            Effect::Trace => f.write_str("trace"),
             Effect::Observe => f.write_str("log"),
             Effect::Unknown(name) => write!(f, "<{name}>"),
         }

@@ -140,6 +140,8 @@ pub enum Effect {
     ChangeIpSet(u16),
     NoTrack,
     SetConnmark,
+    /// Has nf_tables report each rule that the packet meets. Only written, never read.
+    Trace,
     /// Logs or counts.
     Observe,
     /// Changes something that is not modelled, by name.

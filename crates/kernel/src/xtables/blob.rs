@@ -12,21 +12,21 @@ use crate::{
 
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// Size, name and revision, in front of each match and target.
-const EXTENSION_HEADER: usize = 32;
+pub(super) const EXTENSION_HEADER: usize = 32;
 const SHRINK_STEP: usize = 4 << 20;
 
 /// Offsets in `ipt_entry` and `ip6t_entry`.
-struct Layout {
+pub(super) struct Layout {
     address: usize,
     flags: usize,
-    target_offset: usize,
-    counters: usize,
+    pub target_offset: usize,
+    pub counters: usize,
     goto: u8,
     /// Flags for tests that are not modelled: fragments in IPv4, traffic class in IPv6.
     unmodelled: u8,
 }
 
-const fn layout(family: Family) -> Layout {
+pub(super) const fn layout(family: Family) -> Layout {
     match family {
         Family::V4 => {
             Layout { address: 4, flags: 82, target_offset: 88, counters: 96, goto: 2, unmodelled: 1 }
@@ -37,27 +37,27 @@ const fn layout(family: Family) -> Layout {
     }
 }
 
-struct Entry<'a> {
-    offset: usize,
-    bytes: &'a [u8],
-    matches: &'a [u8],
-    target: Extension<'a>,
+pub(super) struct Entry<'a> {
+    pub offset: usize,
+    pub bytes: &'a [u8],
+    pub matches: &'a [u8],
+    pub target: Extension<'a>,
 }
 
-struct Extension<'a> {
-    name: &'a [u8],
-    revision: u8,
-    data: &'a [u8],
+pub(super) struct Extension<'a> {
+    pub name: &'a [u8],
+    pub revision: u8,
+    pub data: &'a [u8],
 }
 
 /// A chain's place in the blob.
-struct Span {
-    name: String,
-    hook: Option<Hook>,
-    rules: usize,
+pub(super) struct Span {
+    pub name: String,
+    pub hook: Option<Hook>,
+    pub rules: usize,
     /// Where its first rule is, and its last entry: the policy, or the return of a user's chain.
-    first: usize,
-    last: Option<usize>,
+    pub first: usize,
+    pub last: Option<usize>,
 }
 
 /// `starts` has the offset of each built-in chain that the table has, in hook order. The entries begin
@@ -99,7 +99,7 @@ pub(crate) fn decode(
 }
 
 /// A chain runs to the next head. The last head only ends the table.
-fn spans(layout: &Layout, starts: [Option<usize>; 5], blob: &[u8]) -> Option<Vec<Span>> {
+pub(super) fn spans(layout: &Layout, starts: [Option<usize>; 5], blob: &[u8]) -> Option<Vec<Span>> {
     let (mut spans, mut offset) = (Vec::<Span>::new(), 0);
     while offset < blob.len() {
         let found = entry(layout, blob, offset)?;
@@ -136,7 +136,7 @@ fn base(table: &str, hook: Hook, drops_by_default: bool) -> Base {
     Base { hook, priority, kind, drops_by_default }
 }
 
-fn entry<'a>(layout: &Layout, blob: &'a [u8], offset: usize) -> Option<Entry<'a>> {
+pub(super) fn entry<'a>(layout: &Layout, blob: &'a [u8], offset: usize) -> Option<Entry<'a>> {
     let rest = Struct(blob.get(offset..)?);
     let target_offset = usize::from(rest.u16(layout.target_offset)?);
     let bytes = rest.slice(0, rest.u16(layout.target_offset + 2)?.into())?;
@@ -145,7 +145,7 @@ fn entry<'a>(layout: &Layout, blob: &'a [u8], offset: usize) -> Option<Entry<'a>
     Some(Entry { offset, bytes, matches, target })
 }
 
-fn extension(bytes: &[u8]) -> Option<(Extension<'_>, &[u8])> {
+pub(super) fn extension(bytes: &[u8]) -> Option<(Extension<'_>, &[u8])> {
     let (whole, rest) = bytes.split_at_checked(Struct(bytes).u16(0)?.into())?;
     let (header, data) = whole.split_first_chunk::<EXTENSION_HEADER>()?;
     Some((Extension { name: c_text(&header[2..31]), revision: header[31], data }, rest))

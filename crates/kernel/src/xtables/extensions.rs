@@ -134,6 +134,18 @@ fn add_multiport(rule: &mut Rule, data: Struct<'_>) -> Option<()> {
     Some(())
 }
 
+/// For a match that tests a rate: whether it holds while there is little traffic.
+pub(crate) fn under_light_load(name: &[u8], revision: u8, data: &[u8]) -> Option<bool> {
+    let data = Struct(data);
+    match (name, revision) {
+        (b"limit", _) => Some(true),
+        (b"hashlimit", 1..=3) => Some(data.u32([16, 272, 272][usize::from(revision) - 1])? & 1 << 4 == 0),
+        (b"connlimit", 1) => Some(data.u32(20)? & 1 != 0),
+        (b"recent", _) if data.u32(4)? > 1 => Some(data.u8(9)? != 0),
+        _ => None,
+    }
+}
+
 /// Gives the rule its target, as unknown if it is not modelled.
 pub(crate) fn add_target(rule: &mut Rule, family: Option<Family>, name: &[u8], revision: u8, data: &[u8]) {
     if known_target(rule, family, c_text(name), revision, Struct(data)).is_none() {

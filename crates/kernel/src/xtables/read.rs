@@ -1,4 +1,5 @@
 use std::{
+    collections::BTreeMap,
     fs,
     io::ErrorKind,
     os::fd::{AsRawFd, OwnedFd},
@@ -21,6 +22,11 @@ use crate::{
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
 const INFO_SIZE: usize = 84;
+/// Offsets in `ipt_getinfo`.
+const HOOKS: usize = 32;
+const STARTS: usize = 36;
+const COUNT: usize = 76;
+const SIZE: usize = 80;
 const ENTRIES_HEADER: usize = 40;
 
 type WantsRules<'a> = &'a dyn Fn(&TableId, &str) -> bool;
@@ -52,35 +58,96 @@ fn has_ipv6() -> bool {
 }
 
 pub(crate) fn read_table(family: Family, name: &str, wants_rules: WantsRules<'_>) -> Result<Table, Error> {
+    let raw = read_raw(family, name)?;
+    blob::decode(family, name, raw.starts(), (raw.buffer, ENTRIES_HEADER), wants_rules)
+}
+
+/// A table as the kernel gives it: its `ipt_getinfo` and its `ipt_get_entries`.
+pub(super) struct Raw {
+    info: Vec<u8>,
+    buffer: Vec<u8>,
+}
+
+impl Raw {
+    pub fn entries(&self) -> &[u8] {
+        &self.buffer[ENTRIES_HEADER..]
+    }
+
+    /// The offset of each built-in chain that the table has, in hook order.
+    pub fn starts(&self) -> [Option<usize>; 5] {
+        let has = |hook| word(&self.info, HOOKS) >> hook & 1 != 0;
+        [0, 1, 2, 3, 4].map(|hook| has(hook).then(|| word(&self.info, STARTS + 4 * hook) as usize))
+    }
+
+    /// `moved` says where the built-in chains' first entries are now, and where their policies.
+    pub fn with_entries(&self, entries: &[u8], count: u32, moved: [&BTreeMap<usize, usize>; 2]) -> Raw {
+        let offset = |slot: usize| {
+            let old = word(&self.info, STARTS + 4 * slot);
+            moved[slot / 5].get(&(old as usize)).map_or(old, |&new| new as u32)
+        };
+        let words = (0..10).map(offset).chain([count, entries.len() as u32]);
+        Raw {
+            info: self.info[..STARTS].iter().copied().chain(words.flat_map(u32::to_ne_bytes)).collect(),
+            buffer: [&[0; ENTRIES_HEADER], entries].concat(),
+        }
+    }
+}
+
+fn word(info: &[u8], offset: usize) -> u32 {
+    Struct(info).u32(offset).unwrap_or(0)
+}
+
+fn named(name: &str, size: usize) -> Vec<u8> {
+    let mut buffer = vec![0; size];
+    buffer.iter_mut().zip(name_bytes(name).iter().take(31)).for_each(|(slot, byte)| *slot = *byte);
+    buffer
+}
+
+fn info(socket: &OwnedFd, level: i32, name: &str) -> Result<Vec<u8>, Errno> {
+    let mut info = named(name, INFO_SIZE);
+    get_option(socket, level, GET_INFO, &mut info).map(|()| info)
+}
+
+pub(super) fn read_raw(family: Family, name: &str) -> Result<Raw, Error> {
     let failed = |errno| Error::Kernel { action: format!("read the {family} x_tables table {name}"), errno };
     let (socket, level) = open(family).map_err(failed)?;
-    let named = |size: usize| {
-        let mut buffer = vec![0; size];
-        buffer.iter_mut().zip(name_bytes(name).iter().take(31)).for_each(|(slot, byte)| *slot = *byte);
-        buffer
-    };
-
     for _ in 0..50 {
-        let mut info = named(INFO_SIZE);
-        get_option(&socket, level, GET_INFO, &mut info).map_err(failed)?;
-        let word = |offset| Struct(&info).u32(offset).unwrap_or(0);
-        let mut entries = named(ENTRIES_HEADER + word(80) as usize);
-        entries[32..36].copy_from_slice(&word(80).to_ne_bytes());
-        match get_option(&socket, level, GET_ENTRIES, &mut entries) {
+        let before = info(&socket, level, name).map_err(failed)?;
+        let mut buffer = named(name, ENTRIES_HEADER + word(&before, SIZE) as usize);
+        buffer[32..36].copy_from_slice(&word(&before, SIZE).to_ne_bytes());
+        match get_option(&socket, level, GET_ENTRIES, &mut buffer) {
             // The table was replaced between the two calls.
             Err(Errno::EAGAIN) => continue,
             other => other.map_err(failed)?,
         }
         // A replacement of the same size can still move the built-in chains.
-        let mut after = named(INFO_SIZE);
-        get_option(&socket, level, GET_INFO, &mut after).map_err(failed)?;
-        if after == info {
-            let starts =
-                [0, 1, 2, 3, 4].map(|hook| (word(32) >> hook & 1 != 0).then(|| word(36 + 4 * hook) as usize));
-            return blob::decode(family, name, starts, (entries, ENTRIES_HEADER), wants_rules);
+        if info(&socket, level, name).map_err(failed)? == before {
+            return Ok(Raw { info: before, buffer });
         }
     }
     Err(failed(Errno::EAGAIN))
+}
+
+/// Takes no lock, so it is only for a twin.
+#[allow(unsafe_code)]
+pub(super) fn replace(family: Family, name: &str, table: &Raw) -> Result<(), Error> {
+    const REPLACE: i32 = 64;
+    let failed = |errno| Error::Kernel { action: format!("copy the {family} x_tables table {name}"), errno };
+    let (socket, level) = open(family).map_err(failed)?;
+    let old_count = word(&info(&socket, level, name).map_err(failed)?, COUNT);
+    let mut old_counters = vec![[0_u64; 2]; old_count as usize];
+    let info = &table.info;
+    // An `ipt_replace`.
+    let mut request =
+        [&info[..STARTS], &info[COUNT..], &info[STARTS..COUNT], &old_count.to_ne_bytes()].concat();
+    request.extend((old_counters.as_mut_ptr() as usize).to_ne_bytes());
+    request.resize(request.len().next_multiple_of(align_of::<u64>()), 0);
+    request.extend(table.entries());
+    let length = libc::socklen_t::try_from(request.len()).map_err(|_| failed(Errno::E2BIG))?;
+    // SAFETY: the kernel reads `length` bytes, and writes `old_count` counters to `old_counters`, which lives on.
+    let result =
+        unsafe { libc::setsockopt(socket.as_raw_fd(), level, REPLACE, request.as_ptr().cast(), length) };
+    Errno::result(result).map(drop).map_err(failed)
 }
 
 /// Fails with "protocol not supported" if the extension exists in other revisions only.

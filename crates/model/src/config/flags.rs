@@ -62,6 +62,14 @@ impl Flags {
         Flags(flags)
     }
 
+    /// As a command line again, without the flags that are `left_out`.
+    pub fn arguments(&self, left_out: &[&str]) -> impl Iterator<Item = String> {
+        let kept = self.0.iter().filter(|(name, _)| !left_out.contains(&name.as_str()));
+        kept.map(|(name, value)| {
+            value.as_ref().map_or(format!("--{name}"), |value| format!("--{name}={value}"))
+        })
+    }
+
     /// Every value given to `name`. A bare flag counts as `true`.
     pub fn values(&self, name: &str) -> impl Iterator<Item = &str> {
         let named = self.0.iter().filter(move |(flag, _)| flag == name);

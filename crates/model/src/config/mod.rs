@@ -6,7 +6,7 @@ mod flags;
 mod tests;
 mod translate;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 use serde_json::Value;
@@ -120,6 +120,25 @@ impl ProxyConfig {
             serde_json::from_slice(bytes).map_err(|error| ConfigError::Syntax(error.to_string()))?;
         let document = page.get("kubeproxy.config.k8s.io").filter(|document| document.is_object());
         Fields::any_case(document.ok_or(ConfigError::WrongKind)?).config_in_force()
+    }
+
+    /// Whether `mode` would answer NodePorts on this address of the node. Outside iptables mode,
+    /// loopback never counts: what may stand in for it there serves only TCP.
+    pub fn answers_node_ports(&self, mode: Mode, address: IpAddr, primary: &[IpAddr]) -> bool {
+        if address.is_loopback() && !(mode == Mode::Iptables && self.localhost_node_ports) {
+            return false;
+        }
+        let listed = &self.node_port_addresses;
+        let has = |word: &str| listed.iter().any(|entry| entry == word);
+        let ranges = listed.iter().filter_map(|entry| entry.parse::<IpNet>().ok());
+        let ranges: Vec<IpNet> = ranges.filter(|range| range.addr().is_ipv4() == address.is_ipv4()).collect();
+        let only_primary = has("primary") || (listed.is_empty() && mode == Mode::Nftables);
+        has("all")
+            || (has("localhost") && address.is_loopback())
+            || ranges.iter().any(|range| range.contains(&address))
+            || (only_primary && primary.contains(&address))
+            // A list with no range of this family leaves the family unrestricted.
+            || (!only_primary && !has("localhost") && ranges.is_empty())
     }
 
     pub fn settings(&self, mode: Mode) -> &ModeSettings {

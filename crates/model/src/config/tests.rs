@@ -123,3 +123,23 @@ fn errors_name_the_field() {
         assert_eq!(ProxyConfig::from_file(other.as_bytes()), Err(ConfigError::WrongKind), "{other}");
     }
 }
+
+#[test]
+fn the_list_of_addresses_is_read_as_kube_proxy_reads_it() {
+    let [primary, second] = ["192.168.50.10", "192.168.60.10"].map(|text| text.parse().unwrap());
+    for (listed, target, expected) in [
+        ("", Mode::Nftables, [true, false, false]),
+        ("", Mode::Ipvs, [true, true, false]),
+        ("", Mode::Iptables, [true, true, true]),
+        ("primary", Mode::Iptables, [true, false, false]),
+        ("0.0.0.0/0", Mode::Nftables, [true, true, false]),
+        ("192.168.60.0/24", Mode::Nftables, [false, true, false]),
+        ("fd00::/8", Mode::Nftables, [true, true, false]),
+    ] {
+        let node_port_addresses = listed.split_terminator(',').map(String::from).collect();
+        let next = ProxyConfig { node_port_addresses, ..ProxyConfig::default() };
+        let answers = [primary, second, [127, 0, 0, 1].into()]
+            .map(|address| next.answers_node_ports(target, address, &[primary]));
+        assert_eq!(answers, expected, "{listed} in {target}");
+    }
+}

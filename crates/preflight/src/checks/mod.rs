@@ -1,11 +1,14 @@
 //! One pure function for each finding.
 
+mod changes;
 mod host;
 mod proxy;
 mod rules;
 
 use std::collections::BTreeSet;
 
+pub(crate) use changes::grade;
+pub(crate) use proxy::replacement;
 use proxyshift_model::{Finding, Preflight};
 
 use crate::Facts;
@@ -13,7 +16,8 @@ use crate::Facts;
 type Check = (&'static str, fn(&Facts) -> Finding);
 
 fn all() -> impl Iterator<Item = &'static Check> {
-    proxy::CHECKS.iter().chain(host::CHECKS).chain(rules::CHECKS)
+    const LAST: &Check = &(changes::REHEARSAL, changes::rehearsal);
+    proxy::CHECKS.iter().chain(host::CHECKS).chain(rules::CHECKS).chain([LAST])
 }
 
 pub fn ids() -> impl Iterator<Item = &'static str> {
@@ -21,6 +25,15 @@ pub fn ids() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn judge(facts: &Facts, waived: BTreeSet<String>) -> Preflight {
-    let findings = all().map(|(id, check)| Finding { id: (*id).to_owned(), ..check(facts) }).collect();
-    Preflight::new(facts.target, findings, waived, proxy::replacement(facts).is_none())
+    let finding = |(id, check): &Check| {
+        let (own, changed) = (check(facts), changes::parts(facts, id));
+        let if_all_pass = own.summary.clone();
+        let all = if changed.is_empty() {
+            own
+        } else {
+            Finding::combine([own].into_iter().chain(changed), &if_all_pass)
+        };
+        Finding { id: (*id).to_owned(), ..all }
+    };
+    Preflight::new(facts.target, all().map(finding).collect(), waived, replacement(facts).is_none())
 }

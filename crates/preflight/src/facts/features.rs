@@ -18,7 +18,7 @@ pub(crate) struct Trial {
 impl Trial {
     pub fn run(target: Mode, observation: &Observation, assessment: &Assessment) -> Result<Trial, String> {
         let in_use =
-            super::serving(assessment).into_iter().filter(|&plane| !assessment.frontends(plane).is_empty());
+            assessment.serving().into_iter().filter(|&plane| !assessment.frontends(plane).is_empty());
         let mut families: BTreeSet<Family> = in_use.map(|plane| plane.family).collect();
         if families.is_empty() {
             families.insert(Family::V4);

@@ -2,39 +2,66 @@
 
 mod features;
 pub(crate) mod host;
+mod rehearsed;
 pub(crate) mod traffic;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 pub(crate) use features::Trial;
 use proxyshift_dataplane::{Assessment, Plane};
-use proxyshift_model::{Family, KubeProxy, Mode, Observation};
+use proxyshift_model::{KubeProxy, Mode, Observation};
+use proxyshift_rehearsal::{Cause, Rehearsal};
+pub use rehearsed::{Rehearsed, Rehearsing};
 
-use self::{host::HostFacts, traffic::TrafficFacts};
+use self::{
+    host::{HostFacts, failover::FailoverAddress},
+    traffic::TrafficFacts,
+};
 
 pub struct Facts {
-    pub(crate) target: Mode,
+    pub target: Mode,
     pub(crate) observation: Observation,
     pub(crate) assessment: Assessment,
     /// The error says why nothing could be tried.
     pub(crate) trial: Result<Trial, String>,
     pub(crate) host: HostFacts,
     pub(crate) traffic: TrafficFacts,
+    pub(crate) rehearsed: Option<Arc<Rehearsed>>,
+    /// The move undoes the last one.
+    pub is_rollback: bool,
 }
 
 impl Facts {
     /// Leaves the node as it was.
     pub fn gather(host_root: &Path, target: Mode, observation: Observation, assessment: Assessment) -> Facts {
         let now: Vec<Mode> =
-            serving(&assessment).iter().map(|plane| plane.mode).chain(observation.running_mode()).collect();
+            assessment.serving().iter().map(|plane| plane.mode).chain(observation.running_mode()).collect();
         Facts {
             trial: Trial::run(target, &observation, &assessment),
             host: HostFacts::gather(host_root, target, &observation, &now),
-            traffic: TrafficFacts::gather(host_root, target, &observation, &assessment),
+            traffic: TrafficFacts::gather(host_root, &observation, &assessment),
+            rehearsed: None,
+            is_rollback: false,
             target,
             observation,
             assessment,
         }
+    }
+
+    /// Rehearses the move, if there is one.
+    pub fn rehearsing(self, how: &Rehearsing<'_>) -> Facts {
+        let rehearsed = self.needs_rehearsal().then(|| Arc::new(self.rehearse(how)));
+        self.with(rehearsed, how.host_root)
+    }
+
+    pub fn with(mut self, rehearsed: Option<Arc<Rehearsed>>, host_root: &Path) -> Facts {
+        self.rehearsed = rehearsed;
+        if let Some(proxy) = self.observation.proxy().filter(|proxy| proxy.mode != self.target) {
+            let failover = self.host.failover_addresses.iter().flatten().map(|one| one.address);
+            self.traffic.node_ports.foresee(proxy, self.target, self.rehearsed.as_deref(), failover);
+            self.traffic.look_for_use(host_root);
+        }
+        self
     }
 
     pub fn into_assessment(self) -> Assessment {
@@ -45,13 +72,22 @@ impl Facts {
         self.observation.proxy()
     }
 
-    pub(crate) fn pod_networks(&self) -> &[ipnet::IpNet] {
-        self.proxy().and_then(|proxy| proxy.config.as_ref()).map_or(&[], |config| &config.cluster_cidrs)
+    pub(crate) fn rehearsal(&self) -> Option<&Rehearsal> {
+        self.rehearsed.as_ref()?.result.as_ref().ok()
     }
 
-    /// The rules that serve traffic now: the running kube-proxy's, or with none, all that are hooked.
+    pub(crate) fn has_changes(&self, cause: Cause) -> bool {
+        let mut changes =
+            self.rehearsal().into_iter().flat_map(|all| &all.flows).flat_map(|tried| &tried.changes);
+        changes.any(|change| change.cause == cause)
+    }
+
+    pub(crate) fn failover_addresses(&self) -> &[FailoverAddress] {
+        self.host.failover_addresses.as_deref().unwrap_or_default()
+    }
+
     pub(crate) fn serving(&self) -> Vec<Plane> {
-        serving(&self.assessment)
+        self.assessment.serving()
     }
 
     /// Whether reaching the target means leaving the mode that serves now.
@@ -60,17 +96,6 @@ impl Facts {
             Some(running) => running != self.target,
             None => self.serving().iter().all(|plane| plane.mode != self.target),
         }
-    }
-}
-
-pub(crate) fn serving(assessment: &Assessment) -> Vec<Plane> {
-    match &assessment.live {
-        Some(live) => Family::ALL
-            .into_iter()
-            .filter_map(|family| live.plane(family))
-            .filter(|plane| assessment.programmed.contains(plane))
-            .collect(),
-        None => assessment.programmed.clone(),
     }
 }
 
@@ -83,6 +108,8 @@ impl Facts {
             trial: Ok(Trial::default()),
             host: HostFacts::default(),
             traffic: TrafficFacts::default(),
+            rehearsed: None,
+            is_rollback: false,
             target,
             observation,
         }

@@ -1,6 +1,5 @@
-use proxyshift_dataplane::catalogue;
-use proxyshift_kernel::ipvs::{Listener, VirtualServer};
-use proxyshift_model::{Finding, KubeProxy, Mode, Setting, Translation, counted, printable};
+use proxyshift_model::{Finding, KubeProxy, Mode, Setting, Translation, printable};
+use proxyshift_rehearsal::Cause;
 
 use super::configure;
 use crate::Facts;
@@ -12,6 +11,12 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
     let (Some(in_force), Some(next)) = (&proxy.config, proxy.next_config()) else { return unread() };
     let translation = Translation::between(in_force, from, next, to);
     let settings: Vec<Setting> = translation.settings().cloned().collect();
+    let is_shown = !facts.has_changes(Cause::Masquerade)
+        || facts.rehearsal().is_some_and(|rehearsal| rehearsal.fixes.contains_key(&Cause::Masquerade));
+    let configure = |proxy, settings: &[Setting]| match is_shown {
+        true => configure(proxy, settings),
+        false => format!("# Decide whether {to} mode should have masqueradeAll."),
+    };
     let mut parts = Vec::new();
     if !settings.is_empty() && proxy.stored.is_none() {
         // /configz does not show what the other modes' sections hold.
@@ -51,50 +56,9 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
                 ),
         );
     }
-    parts.extend(local_fallback(facts));
     Finding::combine(parts, &format!("{to} mode would keep the settings in force"))
 }
 
 fn names(settings: &[Setting]) -> String {
     settings.iter().filter_map(|setting| setting.path.rsplit('.').next()).collect::<Vec<_>>().join(", ")
-}
-
-/// Under a Local policy with no endpoint on the node, ipvs mode uses the others, and the other modes drop.
-fn local_fallback(facts: &Facts) -> Option<Finding> {
-    let local = match facts.traffic.local_endpoints.as_ref()? {
-        Ok(local) => local,
-        Err(problem) => {
-            return Some(Finding::unknown(format!("the node's own endpoints could not be read: {problem}")));
-        }
-    };
-    let falls_back = |server: &&VirtualServer| {
-        let mut serving = server.real_servers.iter().filter(|real| real.weight > 0).peekable();
-        serving.peek().is_some()
-            && serving.all(|real| !local.contains(&real.address.ip()))
-            && has_local_policy(facts, server)
-    };
-    let own = facts.assessment.virtual_servers().filter_map(|(server, own)| own.then_some(server));
-    let found: Vec<String> = own.filter(falls_back).map(|server| server.listener.to_string()).collect();
-    let servers = counted(found.len(), "virtual server");
-    (!found.is_empty()).then(|| {
-        Finding::warn(format!(
-            "outside traffic to {servers} with a Local policy and no endpoint here would be dropped"
-        ))
-        .evidence(found)
-        .fix("# Send it only to nodes with an endpoint, or set externalTrafficPolicy: Cluster.")
-    })
-}
-
-fn has_local_policy(facts: &Facts, server: &VirtualServer) -> bool {
-    let Listener::Address(protocol, address) = server.listener else { return false };
-    let node_ports = format!("NODE-PORT-LOCAL-{}", protocol.to_string().to_uppercase());
-    let sets = ["LOAD-BALANCER-LOCAL", "EXTERNAL-IP-LOCAL", &node_ports]
-        .map(|role| facts.assessment.snapshot.ipset(&catalogue::ipset_name(server.listener.family(), role)));
-    sets.into_iter().flatten().flat_map(|set| set.members()).any(|member| {
-        member.port == Some(address.port())
-            && member.protocol.is_none_or(|number| number == protocol.number())
-            && member
-                .address
-                .map_or(facts.traffic.node_ports.addresses.contains(&address.ip()), |ip| ip == address.ip())
-    })
 }

@@ -65,7 +65,7 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
 
 fn readdress(facts: &Facts, mirrors: &[&Mirror], counted: bool) -> String {
     let ports = &facts.traffic.node_ports;
-    let primary = ports.primary.iter().map(|(address, _)| address);
+    let primary = facts.rehearsed.iter().flat_map(|rehearsed| &rehearsed.primary).map(|(address, _)| address);
     let Some(address) =
         primary.chain(&ports.addresses).find(|address| address.is_ipv4() && !ports.dark.contains(address))
     else {

@@ -14,7 +14,7 @@ mod tests;
 use std::net::IpAddr;
 
 use proxyshift_model::{Finding, KubeProxy, Protocol, Setting, counted, printable};
-pub(super) use running::replacement;
+pub(crate) use running::replacement;
 
 use super::Check;
 use crate::{Facts, shell};
@@ -51,12 +51,12 @@ fn counter(facts: &Facts, name: &str) -> Option<u64> {
 }
 
 /// A fix, in the form in which this kube-proxy is configured.
-fn configure(proxy: &KubeProxy, settings: &[Setting]) -> String {
+pub(super) fn configure(proxy: &KubeProxy, settings: &[Setting]) -> String {
     let stored = proxy.stored.as_ref();
     let file = stored.and_then(|stored| stored.file.as_ref());
     let place = file.map(|file| format!(" ({})", printable(&file.to_string_lossy()))).unwrap_or_default();
     let yaml = Setting::yaml(settings);
-    if !stored.is_some_and(|stored| stored.as_flags) {
+    if stored.is_none_or(|stored| stored.document.is_some()) {
         return format!("# Merge into kube-proxy's configuration{place}:\n{yaml}");
     }
     match settings.iter().map(|setting| Some(shell::word(&setting.flag()?))).collect::<Option<Vec<_>>>() {

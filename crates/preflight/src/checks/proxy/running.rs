@@ -25,7 +25,7 @@ pub(super) fn check(facts: &Facts) -> Finding {
 }
 
 /// What serves this node's Services in place of kube-proxy.
-pub(in crate::checks) fn replacement(facts: &Facts) -> Option<String> {
+pub(crate) fn replacement(facts: &Facts) -> Option<String> {
     if facts.observation != Observation::Absent {
         return None;
     }

@@ -10,13 +10,14 @@ use proxyshift_kernel::{
 use proxyshift_model::{
     Backend, ConfiguredMode, Family, Frontend,
     Mode::{self, *},
-    Observation, ProxyConfig, Release,
+    NodePortAddresses, Observation, ProxyConfig, Release,
     Severity::{self, *},
     StoredConfig, SyncState,
 };
+use proxyshift_rehearsal::Rehearsal;
 
 use super::*;
-use crate::facts::traffic::Mirror;
+use crate::{Rehearsed, facts::traffic::Mirror};
 
 fn proxy(mode: Mode, release: &str, yaml: &str) -> KubeProxy {
     let config = ProxyConfig::from_file(format!("kind: KubeProxyConfiguration\n{yaml}").as_bytes()).unwrap();
@@ -24,7 +25,12 @@ fn proxy(mode: Mode, release: &str, yaml: &str) -> KubeProxy {
         configured: Some(ConfiguredMode { mode, defaulted: false, file: None }),
         release: Release::parse(release),
         iptables_backend: Some(Backend::Nft),
-        stored: Some(StoredConfig { config: config.clone(), file: None, as_flags: false }),
+        stored: Some(StoredConfig {
+            config: config.clone(),
+            file: None,
+            flags: Default::default(),
+            document: Some(Default::default()),
+        }),
         config: Some(config),
         ..KubeProxy::new(mode, SyncState::PerFamily { ipv4: Some(Timestamp::UNIX_EPOCH), ipv6: None })
     }
@@ -61,8 +67,11 @@ fn with_node_port(proxy: KubeProxy) -> Facts {
     let ports = &mut facts.traffic.node_ports;
     ports.ports.insert(Frontend::node_port(Family::V4, Protocol::Tcp, 31999));
     ports.addresses = links.iter().map(|link| link.addresses[0].addr()).collect();
-    ports.primary = vec![("10.0.0.1".parse().unwrap(), "")];
-    ports.foresee(&proxy, Nftables);
+    let after = [(Family::V4, NodePortAddresses::Only(["10.0.0.1".parse().unwrap()].into()))].into();
+    let result = Ok(Rehearsal { node_port_addresses: after, ..Rehearsal::default() });
+    let rehearsed = Rehearsed { result, primary: Vec::new() };
+    ports.foresee(&proxy, Nftables, Some(&rehearsed), std::iter::empty());
+    facts.rehearsed = Some(rehearsed.into());
     facts.assessment.snapshot.links = Source::Present(links.into());
     facts
 }
@@ -221,7 +230,7 @@ fn only_lost_masquerading_blocks() {
         expect(&node(proxy(mode, "1.34.3", yaml), Nftables), "config-carry-over", status);
     }
     let mut by_flags = proxy(Ipvs, "1.34.3", "ipvs: {syncPeriod: 5s}");
-    by_flags.stored.as_mut().unwrap().as_flags = true;
+    by_flags.stored.as_mut().unwrap().document = None;
     assert!(
         expect(&node(by_flags, Nftables), "config-carry-over", Warn).contains("--iptables-sync-period=5s")
     );
@@ -264,10 +273,11 @@ fn loopback_blocks_on_each_sign_of_use_unless_it_is_relayed() {
 }
 
 #[test]
-fn a_dark_address_warns_when_idle_and_blocks_when_used() {
+fn a_dark_address_blocks_when_used_and_is_unknown_without_a_rehearsal() {
     let mut facts = with_node_port(proxy(Iptables, "1.34.3", ""));
-    facts.traffic.node_ports.dark.insert("10.1.0.1".parse().unwrap());
-    expect(&facts, "nodeport-addresses", Warn);
+    let rehearsed = facts.rehearsed.take();
+    expect(&facts, "nodeport-addresses", Unknown);
+    facts.rehearsed = rehearsed;
     facts.traffic.flows.insert(("10.244.0.1:31999".parse().unwrap(), Protocol::Tcp), 1);
     expect(&facts, "nodeport-addresses", Block);
 }

@@ -2,22 +2,19 @@
 
 mod features;
 mod foreign_ipvs;
-mod hook_order;
-mod ipvs_path;
 mod leftovers;
-mod policy;
 mod references;
 
 use proxyshift_model::Finding;
 
-use super::Check;
+use super::{Check, changes::rehearsed};
 use crate::Facts;
 
 pub(super) const CHECKS: &[Check] = &[
     ("kernel-features", features::check),
-    ("forward-policy", |facts| reading_rules(facts, policy::forward)),
-    ("input-policy", |facts| reading_rules(facts, policy::input)),
-    ("hook-order", |facts| reading_rules(facts, hook_order::check)),
+    ("forward-policy", |facts| rehearsed(facts, "the firewall would forward what it does now")),
+    ("input-policy", |facts| rehearsed(facts, "the firewall would let in what it does now")),
+    ("hook-order", |facts| rehearsed(facts, "other programs' NAT rules would decide what they do now")),
     ("foreign-references", |facts| reading_rules(facts, references::check)),
     ("iptables-backend-split", |facts| reading_rules(facts, leftovers::backend_split)),
     ("foreign-ipvs", foreign_ipvs::check),

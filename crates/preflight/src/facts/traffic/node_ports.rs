@@ -6,12 +6,14 @@ use std::{
 };
 
 use ipnet::IpNet;
-use proxyshift_dataplane::{Assessment, Plane, catalogue, routes};
-use proxyshift_kernel::{conntrack::Flow, ruleset::Test};
+use proxyshift_dataplane::{Assessment, Plane, routes};
+use proxyshift_kernel::conntrack::Flow;
 use proxyshift_model::{
     ECHO_PORT, Family, Frontend, KubeProxy, Mode, NodePortAddresses, OWN_LOOPBACK, Protocol, ProxyConfig,
     Release,
 };
+
+use crate::Rehearsed;
 
 #[derive(Debug, Default)]
 pub(crate) struct NodePorts {
@@ -19,8 +21,6 @@ pub(crate) struct NodePorts {
     pub health_checks: BTreeSet<u16>,
     /// Where they answer now. 127.0.0.1 stands for all of loopback.
     pub addresses: BTreeSet<IpAddr>,
-    /// Each with the reason for taking it as primary.
-    pub primary: Vec<(IpAddr, &'static str)>,
     /// Those of `addresses` on which the target mode would not answer.
     pub dark: BTreeSet<IpAddr>,
 }
@@ -32,7 +32,7 @@ impl NodePorts {
         let ports = frontends.iter().copied().filter(|frontend| frontend.ip().is_none()).collect();
         let mut served = NodePorts { ports, ..NodePorts::default() };
         for &plane in planes {
-            let health_checks = health_check_ports(assessment, plane);
+            let health_checks = routes::health_check_ports(assessment, plane);
             if health_checks.is_empty() && served.ports.iter().all(|port| port.family() != plane.family) {
                 continue;
             }
@@ -51,34 +51,34 @@ impl NodePorts {
         served
     }
 
-    pub fn foresee(&mut self, proxy: &KubeProxy, target: Mode) {
+    /// An address of `failover` counts as the node's own.
+    pub fn foresee(
+        &mut self,
+        proxy: &KubeProxy,
+        target: Mode,
+        rehearsed: Option<&Rehearsed>,
+        failover: impl Iterator<Item = IpAddr>,
+    ) {
         let defaults = ProxyConfig::default();
-        let next = proxy.next_config().unwrap_or(&defaults);
-        self.dark = self
-            .addresses
-            .iter()
-            .copied()
-            .filter(|&address| !self.will_answer(address, next, target))
-            .collect();
-    }
-
-    /// Loopback counts as dark outside iptables mode: what may stand in for it there serves only TCP.
-    fn will_answer(&self, address: IpAddr, next: &ProxyConfig, target: Mode) -> bool {
-        if address.is_loopback() && !(target == Mode::Iptables && next.localhost_node_ports) {
-            return false;
-        }
-        let listed = &next.node_port_addresses;
-        let has = |word: &str| listed.iter().any(|entry| entry == word);
-        let ranges = listed.iter().filter_map(|entry| entry.parse::<IpNet>().ok());
-        let ranges: Vec<IpNet> =
-            ranges.filter(|range| Family::of(range.addr()) == Family::of(address)).collect();
-        let only_primary = has("primary") || (listed.is_empty() && target == Mode::Nftables);
-        has("all")
-            || (has("localhost") && address.is_loopback())
-            || ranges.iter().any(|range| range.contains(&address))
-            || (only_primary && self.primary.iter().any(|(primary, _)| *primary == address))
-            // A list with no range of this family leaves the family unrestricted.
-            || (!only_primary && !has("localhost") && ranges.is_empty())
+        let primary =
+            Vec::from_iter(rehearsed.iter().flat_map(|one| &one.primary).map(|(address, _)| *address));
+        let (now, next) =
+            (proxy.config.as_ref().unwrap_or(&defaults), proxy.next_config().unwrap_or(&defaults));
+        let families = BTreeSet::from_iter(self.addresses.iter().copied().map(Family::of));
+        let would_answer = |&address: &IpAddr| {
+            families.contains(&Family::of(address)) && now.answers_node_ports(proxy.mode, address, &primary)
+        };
+        self.addresses.extend(failover.filter(would_answer));
+        let after = rehearsed
+            .and_then(|one| one.result.as_ref().ok())
+            .map(|rehearsal| &rehearsal.node_port_addresses);
+        let goes_dark = |&address: &IpAddr| match address.is_loopback() {
+            true => !next.answers_node_ports(target, address, &primary),
+            false => after
+                .and_then(|after| after.get(&Family::of(address)))
+                .is_some_and(|after| !after.include(address)),
+        };
+        self.dark = self.addresses.iter().copied().filter(goes_dark).collect();
     }
 
     /// Whether a connection like this one would find nothing after the move.
@@ -113,53 +113,4 @@ pub(crate) fn localhost_proxy_is_on(next: &ProxyConfig, release: Option<Release>
     release >= Some(Release::new(1, 37, 0))
         && next.feature_gates.get("KubeProxyNFTablesLocalhostNodePorts").copied().unwrap_or(by_default)
         && next.node_port_addresses.iter().any(is_loopback)
-}
-
-/// nftables mode has no rule for them.
-fn health_check_ports(assessment: &Assessment, plane: Plane) -> Vec<u16> {
-    let snapshot = &assessment.snapshot;
-    match plane.mode {
-        Mode::Nftables => Vec::new(),
-        Mode::Ipvs => {
-            let set = snapshot.ipset(&catalogue::ipset_name(plane.family, "HEALTH-CHECK-NODE-PORT"));
-            set.into_iter().flat_map(|set| set.members()).filter_map(|member| member.port).collect()
-        }
-        Mode::Iptables => {
-            let rules = snapshot
-                .table(&plane.filter_table())
-                .into_iter()
-                .flat_map(|table| table.rules("KUBE-NODEPORTS"));
-            let port = |test: &Test| match test {
-                Test::DestinationPort(ranges) => ranges.first().map(|range| *range.start()),
-                _ => None,
-            };
-            rules.flat_map(|rule| rule.required()).filter_map(port).collect()
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_list_of_addresses_is_read_as_kube_proxy_reads_it() {
-        let [primary, second] = ["192.168.50.10", "192.168.60.10"].map(|text| text.parse().unwrap());
-        let ports = NodePorts { primary: vec![(primary, "")], ..NodePorts::default() };
-        for (listed, target, expected) in [
-            ("", Mode::Nftables, [true, false, false]),
-            ("", Mode::Ipvs, [true, true, false]),
-            ("", Mode::Iptables, [true, true, true]),
-            ("primary", Mode::Iptables, [true, false, false]),
-            ("0.0.0.0/0", Mode::Nftables, [true, true, false]),
-            ("192.168.60.0/24", Mode::Nftables, [false, true, false]),
-            ("fd00::/8", Mode::Nftables, [true, true, false]),
-        ] {
-            let node_port_addresses = listed.split_terminator(',').map(String::from).collect();
-            let next = ProxyConfig { node_port_addresses, ..ProxyConfig::default() };
-            let answers =
-                [primary, second, LOOPBACK].map(|address| ports.will_answer(address, &next, target));
-            assert_eq!(answers, expected, "{listed} in {target}");
-        }
-    }
 }

@@ -1,25 +1,27 @@
-//! The node's primary addresses. kube-proxy takes them from the Node object, which a check on the node
-//! cannot ask for, so they are chosen again as the kubelet chose them.
+//! The node's primary addresses. kube-proxy takes them from the Node object. Without the API, they are
+//! chosen again as the kubelet chose them.
 
 use std::{fs, net::IpAddr, path::Path};
 
 use proxyshift_dataplane::catalogue::IPVS_LINK;
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::ProcessView;
-use proxyshift_model::{Family, Flags, KubeProxy, first_document};
+use proxyshift_model::{ClusterNetwork, Family, Flags, KubeProxy, first_document};
 use serde_json::Value;
 
+const BOUND: &str = "kube-proxy's bindAddress";
 const DISTRIBUTIONS: [&str; 2] = ["/etc/rancher/k3s/config.yaml", "/etc/rancher/rke2/config.yaml"];
 
 /// At most one in each family, with the reason for taking it.
-pub(super) fn addresses(
+pub(crate) fn addresses(
     host: Option<&ProcessView>,
-    proxy: &KubeProxy,
+    proxy: Option<&KubeProxy>,
+    cluster: Option<&ClusterNetwork>,
     snapshot: &Snapshot,
 ) -> Vec<(IpAddr, &'static str)> {
     let links = || snapshot.links.items().iter().filter(|link| link.name != IPVS_LINK);
-    let bound = proxy.config.as_ref().and_then(|config| config.bind_address.clone());
-    let told = (bound.into_iter().map(|text| (text, "kube-proxy's bindAddress")))
+    let bound = proxy.and_then(|proxy| proxy.config.as_ref()?.bind_address.clone());
+    let told = (bound.into_iter().map(|text| (text, BOUND)))
         .chain(kubelet_flags().into_iter().map(|text| (text, "the kubelet's --node-ip")))
         .chain(host.into_iter().flat_map(configured).map(|text| (text, "node-ip in config.yaml")));
     let mut candidates: Vec<(IpAddr, &str)> = Vec::new();
@@ -34,6 +36,11 @@ pub(super) fn addresses(
     }
     let all = links().flat_map(|link| &link.addresses);
     candidates.extend(all.map(|network| (network.addr(), "the node's first; there is no default route")));
+    if let Some(cluster) = cluster.filter(|cluster| !cluster.node_addresses.is_empty()) {
+        candidates.retain(|(_, why)| *why == BOUND);
+        candidates
+            .extend(cluster.node_addresses.iter().map(|&address| (address, "the Node's first address")));
+    }
     let usable = |address: IpAddr| match address {
         _ if address.is_loopback() || address.is_unspecified() => false,
         IpAddr::V4(address) => !address.is_link_local(),

@@ -1,0 +1,82 @@
+//! Every ruleset, and the sets, counters and virtual servers that go with them.
+
+use proxyshift_model::Backend;
+
+use super::Network;
+use crate::{
+    Archive, Error, Snapshot, ipset,
+    ipvs::{self, Listener, VirtualServer},
+    nfacct::{self, Counter},
+    nftables::{self, Batch, Connection},
+    ruleset::{TableFamily, TableId},
+    xtables::Blob,
+};
+
+/// What a copy may leave out, so that a node with very many rules gets a small twin.
+pub trait Pruning {
+    /// Such a chain is copied only if a rule that is copied leads to it.
+    fn is_optional(&self, table: &TableId, chain: &str) -> bool;
+    /// Whether to copy the rules and map elements by which `from` leads to the optional chain `to`.
+    fn follows(&self, table: &TableId, from: &str, to: &str) -> bool;
+    fn keeps_server(&self, listener: Listener) -> bool;
+}
+
+pub(super) struct Rulesets {
+    counters: Vec<Counter>,
+    /// Rules name a set by its index, which is its place here.
+    ipsets: Vec<Option<Archive>>,
+    legacy: Vec<Blob>,
+    /// Oldest first: among chains of one priority, the last to be hooked runs first.
+    nftables: Vec<Archive>,
+    servers: Vec<VirtualServer>,
+}
+
+impl Rulesets {
+    pub fn read(snapshot: &Snapshot, network: &Network, pruning: &dyn Pruning) -> Result<Rulesets, Error> {
+        let mut ipsets = Vec::new();
+        for set in snapshot.ipsets.items() {
+            let index = usize::from(set.index);
+            ipsets.resize_with(ipsets.len().max(index + 1), || None);
+            ipsets[index].insert(Archive::default()).add_ipset(&set.name)?;
+        }
+        let legacy = snapshot.legacy.items().iter().map(|table| Blob::read(&table.id)?.pruned(pruning));
+        // A tun device is no bridge port, and sees no ARP.
+        let is_copied = |family| !matches!(family, TableFamily::Bridge | TableFamily::Arp);
+        let mut tables: Vec<_> =
+            snapshot.nftables.items().iter().filter(|table| is_copied(table.id.family)).collect();
+        tables.sort_by_key(|table| table.handle);
+        let nftables = tables.into_iter().map(|table| nftables::copy(table, pruning, &network.renumbered));
+        let servers = snapshot.ipvs.items().iter().filter(|server| pruning.keeps_server(server.listener));
+        Ok(Rulesets {
+            counters: snapshot.nfacct.items().to_vec(),
+            ipsets,
+            legacy: legacy.collect::<Result<_, _>>()?,
+            nftables: nftables.collect::<Result<_, _>>()?,
+            servers: servers.cloned().collect(),
+        })
+    }
+
+    pub fn build(&self) -> Result<(), Error> {
+        self.counters.iter().try_for_each(nfacct::create)?;
+        ipset::create_in_order(&self.ipsets)?;
+        self.legacy.iter().try_for_each(Blob::install)?;
+        let mut batch = Batch::default();
+        self.nftables.iter().try_for_each(|table| table.replay_nftables(&mut batch, &nftables::Afresh))?;
+        if !batch.is_empty() {
+            Connection::open()?.commit(&mut batch.seal(), None)?;
+        }
+        if self.servers.is_empty() { Ok(()) } else { ipvs::Connection::open()?.create(&self.servers) }
+    }
+}
+
+pub(super) fn delete_rules(table: &TableId, rules: &[(&str, u64)]) -> Result<(), Error> {
+    if rules.is_empty() {
+        return Ok(());
+    }
+    if table.backend == Backend::Legacy {
+        return Blob::read(table)?.without(rules)?.install();
+    }
+    let mut batch = Batch::default();
+    rules.iter().for_each(|&(chain, handle)| batch.delete_rule(table, chain, handle));
+    Connection::open()?.commit(&mut batch.seal(), None)
+}
