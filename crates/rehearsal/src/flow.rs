@@ -7,6 +7,7 @@ use std::{
     str::FromStr,
 };
 
+use ipnet::IpNet;
 use proxyshift_model::{Protocol, clipped, printable};
 use serde::Serialize;
 
@@ -17,6 +18,9 @@ pub struct Flow {
     pub destination: SocketAddr,
     pub target: Target,
     pub origin: Origin,
+    /// For a destination that is no Service: the network that the node routes it by, unless that is the default.
+    #[serde(skip)]
+    pub(crate) network: Option<IpNet>,
     /// How many backends it may be balanced over.
     #[serde(skip)]
     pub(crate) backends: usize,
@@ -128,7 +132,8 @@ impl Outcome {
 
 impl fmt::Display for Flow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} to {} {}/{}", self.client, self.target, self.destination, self.protocol)
+        write!(f, "{} to {} {}/{}", self.client, self.target, self.destination, self.protocol)?;
+        self.network.iter().try_for_each(|network| write!(f, " in {network}"))
     }
 }
 

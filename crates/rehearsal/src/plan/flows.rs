@@ -72,7 +72,9 @@ impl Ground<'_> {
             self.services.at(destination, protocol, self.topology.is_local(destination.ip()));
         let backends =
             frontend.and_then(|one| self.services.route(one)).map_or(1, |route| route.backends().len());
-        Flow { client: client.clone(), protocol, destination, target, origin, backends }
+        let network = self.topology.way_to(destination.ip()).map(|(route, _)| route.destination);
+        let network = network.filter(|network| target == Target::Other && (1..network.max_prefix_len()).contains(&network.prefix_len()));
+        Flow { client: client.clone(), protocol, destination, target, origin, network, backends }
     }
 
     pub fn asked(&self, asked: &AskedFlow) -> Result<Flow, Error> {

@@ -91,7 +91,7 @@ impl Start<'_> {
             fixes.iter().filter_map(|flag| flag.strip_prefix("--")?.split('=').next()).collect();
         let mut arguments = vec!["proxyshift-twin".to_owned()];
         arguments.extend(self.stored.flags.arguments(&replaced));
-        arguments.extend([format!("--master={api}"), format!("--hostname-override={NODE_NAME}")]);
+        arguments.extend([format!("--master={api}"), format!("--hostname-override={NODE_NAME}"), "--v=2".into()]);
         let Some(mut document) = self.stored.document.clone() else {
             let flag = |(name, Setting { value, .. }): &(&str, Setting)| {
                 format!("--{name}={}", value.as_str().map_or(value.to_string(), str::to_owned))
@@ -161,12 +161,15 @@ fn complaints(log: &str) -> Vec<String> {
             _ => entries.push((false, line.to_owned())),
         }
     }
-    let errors = entries.iter().rev().filter(|(is_error, _)| *is_error).take(3);
-    let chosen = errors.clone().chain(entries.last().filter(|_| errors.count() == 0));
-    let mut lines: Vec<String> =
-        chosen.map(|(_, text)| printable(&clipped(text, 600)).into_owned()).collect();
-    lines.dedup();
-    lines
+    // The error that tells most may come in a line that is only for information.
+    let mut seen = BTreeSet::new();
+    let errors = entries.iter().rev().filter(|(is_error, text)| {
+        let error = text.split_once(" err=").or(text.split_once(" error=")).map(|(_, error)| error);
+        (*is_error || error.is_some()) && seen.insert(error.unwrap_or(text))
+    });
+    let errors: Vec<_> = errors.take(4).collect();
+    let chosen = if errors.is_empty() { Vec::from_iter(entries.last()) } else { errors };
+    chosen.into_iter().map(|(_, text)| printable(&clipped(text, 600)).into_owned()).collect()
 }
 
 #[cfg(test)]
