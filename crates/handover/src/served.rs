@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use proxyshift_dataplane::{Assessment, Plane, routes};
 use proxyshift_model::{Family, Frontend, Route, ServiceMap};
-use proxyshift_standby::{self as standby, Record};
+use proxyshift_standby::{self as standby, Precedence, Record};
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,8 @@ pub struct Served {
     pub maps: Vec<(Plane, ServiceMap)>,
     pub(crate) affinity: Vec<Record>,
     pub(crate) health: Vec<Answer>,
+    #[serde(default)]
+    pub(crate) precedence: Vec<Precedence>,
 }
 
 impl Document for Served {
@@ -70,6 +72,7 @@ impl Served {
             maps: decoded.into_iter().map(|(plane, decoded)| (plane, decoded.map)).collect(),
             affinity,
             health: Vec::new(),
+            precedence: Precedence::read(assessment),
         })
     }
 

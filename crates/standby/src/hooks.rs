@@ -11,20 +11,21 @@ use proxyshift_kernel::{
 };
 use proxyshift_model::{Family, Mode, NodePortAddresses, Protocol, ServiceMap};
 
-use crate::{Health, Kind};
+use crate::{
+    Health, Kind, Options, Precedence,
+    precedence::{Pattern, SOURCE_NAT},
+};
 
 /// Ahead of kube-proxy, and of neighbours' hostPort and connmark rules.
 const DESTINATION_NAT: i32 = -105;
-const SOURCE_NAT: i32 = 95;
 
 pub(crate) fn write(
     table: &mut TableWriter<'_>,
     plane: Plane,
     map: &ServiceMap,
     mark: u32,
-    health: Option<&Health>,
+    options: &Options,
 ) -> Result<(), Error> {
-    let base = |kind, hook, priority| Some(Base { hook, priority, kind, drops_by_default: false });
     let dispatch = |kind: Kind| {
         Rule::doing(Action::VerdictMap(Lookup { set: kind.name("frontends"), key: kind.fields(None) }))
     };
@@ -40,7 +41,7 @@ pub(crate) fn write(
         }
     };
     let services = [dispatch(Kind::Address), node_ports];
-    let health = health.map(|health| redirect_health_checks(table, health));
+    let health = options.health.as_ref().map(|health| redirect_health_checks(table, health));
     table.chain(
         "prerouting",
         base(ChainKind::Nat, Hook::Prerouting, DESTINATION_NAT),
@@ -48,24 +49,7 @@ pub(crate) fn write(
     )?;
     table.chain("output", base(ChainKind::Nat, Hook::Output, DESTINATION_NAT), &services)?;
 
-    let hairpin = [Field::Source, Field::Destination];
-    table.set("hairpins", SetSpec { key: &hairpin, ..SetSpec::default() });
-    let backends: BTreeSet<IpAddr> =
-        map.routes.values().flat_map(|route| route.backends()).map(|backend| backend.ip()).collect();
-    table.elements(
-        "hairpins",
-        backends.into_iter().map(|address| Key::default().address(address).address(address).to(Value::None)),
-    );
-    let masquerading = [
-        Rule {
-            effects: vec![Effect::SetMark { keep: !mark, flip: 0 }],
-            ..Rule::doing(Action::Masquerade).when(Test::Mark { value: mark, mask: mark })
-        },
-        Rule::doing(Action::Masquerade)
-            .when(Test::CtState(CtStates::DNAT))
-            .when(Test::InSet(Lookup { set: "hairpins".into(), key: hairpin.to_vec() })),
-    ];
-    table.chain("postrouting", base(ChainKind::Nat, Hook::Postrouting, SOURCE_NAT), &masquerading)?;
+    masquerade(table, map, mark, options.precedence.iter().find(|known| known.family == plane.family))?;
 
     // In ipvs mode these addresses are local, and guarded on input by `drain`.
     if plane.mode != Mode::Ipvs && !(map.closed_addresses.is_empty() && map.dropped_ranges.is_empty()) {
@@ -77,6 +61,47 @@ pub(crate) fn write(
             .collect();
         table.chain("filter-forward", base(ChainKind::Filter, Hook::Forward, 0), &rules)?;
         table.chain("filter-output", base(ChainKind::Filter, Hook::Output, 0), &rules)?;
+    }
+    Ok(())
+}
+
+fn base(kind: ChainKind, hook: Hook, priority: i32) -> Option<Base> {
+    Some(Base { hook, priority, kind, drops_by_default: false })
+}
+
+/// Just ahead of where kube-proxy does, and just behind for the packets that a neighbour got to first.
+fn masquerade(
+    table: &mut TableWriter<'_>,
+    map: &ServiceMap,
+    mark: u32,
+    precedence: Option<&Precedence>,
+) -> Result<(), Error> {
+    let hairpin = [Field::Source, Field::Destination];
+    table.set("hairpins", SetSpec { key: &hairpin, ..SetSpec::default() });
+    let backends: BTreeSet<IpAddr> =
+        map.routes.values().flat_map(|route| route.backends()).map(|backend| backend.ip()).collect();
+    table.elements(
+        "hairpins",
+        backends.into_iter().map(|address| Key::default().address(address).address(address).to(Value::None)),
+    );
+    // Marked, so that the old rules masquerade it where it is left to them.
+    let mark_hairpins = Rule {
+        effects: vec![Effect::SetMark { keep: !mark, flip: mark }],
+        ..Rule::default()
+            .when(Test::CtState(CtStates::DNAT))
+            .when(Test::InSet(Lookup { set: "hairpins".into(), key: hairpin.to_vec() }))
+    };
+    let masquerade = Rule {
+        effects: vec![Effect::SetMark { keep: !mark, flip: 0 }],
+        ..Rule::doing(Action::Masquerade).when(Test::Mark { value: mark, mask: mark })
+    };
+    let (contested, exempt) =
+        precedence.map_or((&[][..], &[][..]), |known| (&known.contested, &known.exempt));
+    let last = Vec::from_iter(exempt.iter().map(Pattern::skip).chain([masquerade]));
+    let first = [vec![mark_hairpins], contested.iter().map(Pattern::skip).collect(), last.clone()].concat();
+    table.chain("postrouting", base(ChainKind::Nat, Hook::Postrouting, SOURCE_NAT - 1), &first)?;
+    if !contested.is_empty() {
+        table.chain("postrouting-last", base(ChainKind::Nat, Hook::Postrouting, SOURCE_NAT + 1), &last)?;
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 //! Every function acts in the calling thread's network namespace.
 
 mod hooks;
+mod precedence;
 mod shape;
 
 use std::{
@@ -22,6 +23,7 @@ use proxyshift_kernel::{
 use proxyshift_model::{Backend, Family, Frontend, ServiceMap};
 use serde::{Deserialize, Serialize};
 
+pub use self::precedence::Precedence;
 use self::shape::Shape;
 
 const TABLE: &str = "proxyshift";
@@ -47,6 +49,8 @@ pub struct Health {
 pub struct Options {
     pub affinity: Vec<Record>,
     pub health: Option<Health>,
+    /// From [`Precedence::read`]. Without it the standby masquerades ahead of the neighbours.
+    pub precedence: Vec<Precedence>,
     /// Service addresses are, or will be, on `kube-ipvs0`, and the host then sends from them.
     pub masquerade_host: bool,
 }
@@ -195,5 +199,5 @@ fn write(
             records.map(|record| key(&record.frontend).address(record.client).to(endpoint(record.backend))),
         );
     }
-    hooks::write(table, plane, map, mark, options.health.as_ref())
+    hooks::write(table, plane, map, mark, options)
 }

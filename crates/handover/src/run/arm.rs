@@ -43,6 +43,7 @@ impl Run<'_, '_> {
         let mut options = Options {
             affinity: self.served.affinity.clone(),
             health: responder.map(|responder| Health { ports: self.served.health_ports(), responder }),
+            precedence: self.served.precedence.clone(),
             masquerade_host: [self.journal.from, self.journal.to].contains(&Mode::Ipvs),
         };
         match standby::serve(&self.served.maps, &options) {
@@ -144,7 +145,7 @@ impl Run<'_, '_> {
         let all = self.served.routes().chain(next.routes()).map(|(frontend, _)| *frontend);
         let changed: BTreeSet<Frontend> =
             all.filter(|frontend| self.served.route(frontend) != next.route(frontend)).collect();
-        let is_news = next.maps != self.served.maps;
+        let is_news = next.maps != self.served.maps || next.precedence != self.served.precedence;
         self.served = Arc::new(next);
         self.journal.old_process = process_of(proxy);
         let saved = self.served.save(self.node.state);

@@ -61,16 +61,13 @@ impl Encoder<'_> {
                 self.load(Field::Protocol, FIRST)?;
                 self.compare(*negated, &[*number]);
             }
-            Test::InInterface(Interface::Named(name)) => {
-                self.load(Field::InInterface, FIRST)?;
-                self.compare(
-                    *negated,
-                    &name_bytes(name).iter().copied().chain([0; 16]).take(16).collect::<Vec<_>>(),
-                );
-            }
-            Test::InInterface(Interface::Prefix(prefix)) => {
-                self.load(Field::InInterface, FIRST)?;
-                self.compare(*negated, &name_bytes(prefix));
+            Test::InInterface(interface) => self.interface(Field::InInterface, interface, *negated)?,
+            Test::OutInterface(interface) => self.interface(Field::OutInterface, interface, *negated)?,
+            Test::DestinationPort(ports) => {
+                let [only] = &ports[..] else { return None };
+                (only.start() == only.end()).then_some(())?;
+                self.load(Field::DestinationPort, FIRST)?;
+                self.compare(*negated, &only.start().to_be_bytes());
             }
             Test::Mark { value, mask } => {
                 self.load(Field::Mark, FIRST)?;
@@ -164,6 +161,7 @@ impl Encoder<'_> {
             Field::Protocol => self.expression("meta", |out| out.be32(1, register).be32(2, 16)),
             Field::Mark => self.expression("meta", |out| out.be32(1, register).be32(2, 3)),
             Field::InInterface => self.expression("meta", |out| out.be32(1, register).be32(2, 6)),
+            Field::OutInterface => self.expression("meta", |out| out.be32(1, register).be32(2, 7)),
             Field::Number { count, first } => {
                 self.expression("numgen", |out| {
                     out.be32(1, register).be32(2, count).be32(3, 1).be32(4, first)
@@ -197,6 +195,17 @@ impl Encoder<'_> {
             register += field.width(self.family).div_ceil(4) as u32;
         }
         self.expression("lookup", |out| finish(out.name(1, &lookup.set).be32(2, FIRST)));
+        Some(())
+    }
+
+    fn interface(&mut self, field: Field, interface: &Interface, negated: bool) -> Option<()> {
+        let bytes: Vec<u8> = match interface {
+            Interface::Named(name) => name_bytes(name).iter().copied().chain([0; 16]).take(16).collect(),
+            Interface::Prefix(prefix) => name_bytes(prefix).to_vec(),
+            Interface::Index(_) => return None,
+        };
+        self.load(field, FIRST)?;
+        self.compare(negated, &bytes);
         Some(())
     }
 
