@@ -32,8 +32,8 @@ pub struct Comparison<'a> {
     pub old_mode: Mode,
     pub new_mode: Mode,
     pub declared: Option<&'a Declared>,
-    /// The operator has accepted that the new configuration masquerades differently.
-    pub ignore_masquerade: bool,
+    /// The operator has accepted that the new mode masquerades differently, or drops under a Local policy.
+    pub carry_over_waived: bool,
     /// The comparison before this one. kube-proxy trails the API, so on a busy cluster some backends are
     /// always out of date: they are wrong only if they were then too, and have not moved since.
     pub earlier: Option<&'a Parity>,
@@ -48,6 +48,8 @@ enum Change {
     Service,
     /// What only kube-proxy's configuration would do.
     Masquerade,
+    /// The modes differ here, and a client that was answered is not any more.
+    Closed,
 }
 
 impl Parity {
@@ -64,7 +66,12 @@ impl Parity {
                 .earlier
                 .is_some_and(|earlier| earlier.disputed.get(frontend).map(Option::as_ref) != Some(after));
             match (how.declared.map(|declared| declared.disagreement(frontend, after)), change) {
-                (Some(None), Change::Masquerade) | (None, Change::Masquerade | Change::Service) => {
+                // The API has no objection to a black hole that the new mode is meant to have.
+                (Some(None), Change::Closed) if has_an_old_backend(frontend, old, how) => {
+                    self.fail(frontend, after, &detail)
+                }
+                (Some(None), Change::Masquerade)
+                | (None, Change::Masquerade | Change::Service | Change::Closed) => {
                     self.fail(frontend, after, &detail)
                 }
                 (Some(None), _) => self.changed_meanwhile += 1,
@@ -100,7 +107,7 @@ impl Parity {
         (new_mode, new): (Mode, &ServiceMap),
         objections: Option<&BTreeMap<Frontend, String>>,
     ) {
-        let how = Comparison { old_mode, new_mode, declared: None, ignore_masquerade: false, earlier: None };
+        let how = Comparison { old_mode, new_mode, declared: None, carry_over_waived: false, earlier: None };
         for (frontend, change, detail) in self.sift(old, new, how) {
             match objections.map(|objections| objections.get(frontend)) {
                 Some(Some(objection)) => {
@@ -109,7 +116,7 @@ impl Parity {
                 Some(None) => self.changed_meanwhile += 1,
                 None => self.unconfirmed += 1,
             }
-            if objections.is_none() || change == Change::Masquerade {
+            if objections.is_none() || matches!(change, Change::Masquerade | Change::Closed) {
                 note(&mut self.warnings, frontend, &detail);
             }
         }
@@ -187,14 +194,18 @@ fn difference(old: Option<&Route>, new: Option<&Route>, how: Comparison<'_>) -> 
             return Some((Change::Service, "its affinity differs".to_owned()));
         }
     }
-    let clients = Client::ALL.into_iter().filter(|&client| !is_known_difference(client, old, new, how));
-    let changes = clients.filter_map(|client| {
+    let changes = Client::ALL.into_iter().filter_map(|client| {
         let (before, after) = (old.handling(client), new.handling(client));
         let change = match (before, after) {
             _ if before == after => return None,
+            _ if is_known_difference(client, old, new, how) => {
+                let closes = !before.backends().is_empty() && after.backends().is_empty();
+                let is_accepted = how.carry_over_waived && *after == Handling::Drop;
+                (closes && !is_accepted).then_some(Change::Closed)?
+            }
             (Handling::Forward { masquerade: then, .. }, Handling::Forward { masquerade: now, .. })
                 if then != now
-                    && !how.ignore_masquerade
+                    && !how.carry_over_waived
                     && !(client == Client::Host && involves_ipvs(how)) =>
             {
                 if before.backends() == after.backends() { Change::Masquerade } else { Change::Service }
@@ -206,6 +217,17 @@ fn difference(old: Option<&Route>, new: Option<&Route>, how: Comparison<'_>) -> 
         Some((change, format!("from {client} it was {before}, and is {after}")))
     });
     changes.max_by_key(|(change, _)| *change as u8)
+}
+
+/// If none is left, it is the endpoints' going that has closed the frontend.
+fn has_an_old_backend(frontend: &Frontend, old: &ServiceMap, how: Comparison<'_>) -> bool {
+    let backends = old.routes.get(frontend).map(Route::backends).unwrap_or_default();
+    let claims = how.declared.and_then(|declared| declared.frontends.get(frontend));
+    claims
+        .into_iter()
+        .flatten()
+        .flat_map(|claim| &claim.endpoints)
+        .any(|endpoint| backends.contains(&endpoint.address))
 }
 
 fn involves_ipvs(how: Comparison<'_>) -> bool {
@@ -231,7 +253,7 @@ fn is_known_difference(client: Client, old: &Route, new: &Route, how: Comparison
 
 #[cfg(test)]
 mod tests {
-    use proxyshift_model::Protocol;
+    use proxyshift_model::{DeclaredEndpoint, DeclaredRoute, Protocol};
 
     use super::*;
 
@@ -280,7 +302,7 @@ mod tests {
             parity.compare(
                 &old,
                 &map(&[route]),
-                Comparison { old_mode, new_mode, declared, ignore_masquerade: false, earlier },
+                Comparison { old_mode, new_mode, declared, carry_over_waived: false, earlier },
             );
             parity
         };
@@ -294,6 +316,37 @@ mod tests {
         assert!(look("b bm bm", None, false).holds() && !look("b bm bm", Some(&first), false).holds());
     }
 
+    #[test]
+    fn a_frontend_that_falls_silent_needs_the_waiver_or_the_loss_of_its_endpoints() {
+        use Mode::*;
+        // The API has a Local policy and one endpoint, `b`, on another node.
+        let endpoint = DeclaredEndpoint {
+            address: ([10, 0, 0, b'b'], 80).into(),
+            ready: true,
+            on_this_node: Some(false),
+        };
+        let claim = DeclaredRoute { endpoints: vec![endpoint], local_only: true, ..DeclaredRoute::default() };
+        let frontends = map(&["R R R"]).routes.into_keys().map(|frontend| (frontend, vec![claim.clone()]));
+        let api = Declared { frontends: frontends.collect() };
+        for (old_mode, old, new_mode, new, holds, holds_if_waived) in [
+            (Ipvs, "b b b", Nftables, "b bm D", false, true),
+            (Ipvs, "b b b", Iptables, "b bm D", false, true),
+            (Iptables, "b bm D", Nftables, "b D D", false, true),
+            (Nftables, "b bm D", Ipvs, "R R R", false, false),
+            (Ipvs, "a a a", Nftables, "b bm D", true, true),
+            (Ipvs, "R R R", Nftables, "D D D", true, true),
+            (Nftables, "b bm D", Ipvs, "b b b", true, true),
+        ] {
+            for (carry_over_waived, expected) in [(false, holds), (true, holds_if_waived)] {
+                let how =
+                    Comparison { old_mode, new_mode, declared: Some(&api), carry_over_waived, earlier: None };
+                let mut parity = Parity::default();
+                parity.compare(&map(&[old]), &map(&[new]), how);
+                assert_eq!(parity.holds(), expected, "{old} to {new}, waived: {carry_over_waived}");
+            }
+        }
+    }
+
     fn judged(old_mode: Mode, old: &[&str], new: &[&str]) -> &'static str {
         let mut parity = Parity::default();
         parity.compare(
@@ -303,7 +356,7 @@ mod tests {
                 old_mode,
                 new_mode: Mode::Nftables,
                 declared: None,
-                ignore_masquerade: false,
+                carry_over_waived: false,
                 earlier: None,
             },
         );
@@ -325,9 +378,9 @@ mod tests {
             (Mode::Iptables, &["ab abm abm"], &[], "wrong"),
             (Mode::Iptables, &["abm abm abm"], &["ab abm abm"], "wrong"),
             (Mode::Iptables, &["ab abm a"], &["ab abm D"], "wrong"),
-            (Mode::Iptables, &["b bm D"], &["b D D"], "expected"),
+            (Mode::Iptables, &["b bm D"], &["b D D"], "wrong"),
             (Mode::Ipvs, &["a a a"], &["ab abm a"], "expected"),
-            (Mode::Ipvs, &["b b b"], &["b bm D"], "expected"),
+            (Mode::Ipvs, &["b b b"], &["b bm D"], "wrong"),
             (Mode::Ipvs, &["ab abm ab"], &["ab ab ab"], "expected"),
             (Mode::Ipvs, &["abm abm abm"], &["ab abm abm"], "wrong"),
             (Mode::Ipvs, &["a a a"], &["ab abm b"], "warning"),

@@ -100,7 +100,7 @@ impl Run<'_, '_> {
             new_mode: goal,
             declared,
             earlier,
-            ignore_masquerade: self.journal.ignore_masquerade,
+            carry_over_waived: self.journal.ignore_masquerade,
         };
         let (mut parity, none) = (Parity::default(), ServiceMap::default());
         for family in Family::ALL {
