@@ -1,7 +1,7 @@
 use std::{borrow::Cow, collections::HashSet, path::Path};
 
 use proxyshift_dataplane::{Assessment, Object, Owned, Summary};
-use proxyshift_kernel::sysctl;
+use proxyshift_kernel::{ipvs::VirtualServer, sysctl};
 use proxyshift_model::{Mode, Observation, counted};
 use proxyshift_state::{Lock, StateDir};
 
@@ -43,14 +43,24 @@ struct Planned {
 
 impl Cleaner<'_> {
     pub fn plan(&self, selection: &Selection) -> Result<Plan, Error> {
-        Ok(self.plan_within(selection, None)?.plan)
+        Ok(self.plan_within(selection, None, &[])?.plan)
     }
 
     /// Repeating a cleanup that was interrupted continues it, under the same backup.
-    pub fn apply(&self, _lock: &Lock, selection: &Selection) -> Result<Cleanup, Error> {
+    pub fn apply(&self, lock: &Lock, selection: &Selection) -> Result<Cleanup, Error> {
+        self.apply_sparing(lock, selection, &[])
+    }
+
+    /// `bystanders` were found to be neighbours' while there was more to go by, such as the old `excludeCIDRs`.
+    pub fn apply_sparing(
+        &self,
+        _lock: &Lock,
+        selection: &Selection,
+        bystanders: &[VirtualServer],
+    ) -> Result<Cleanup, Error> {
         let mut attempt = 1;
         let (planned, mut backup) = loop {
-            let mut planned = self.plan_within(selection, None)?;
+            let mut planned = self.plan_within(selection, None, bystanders)?;
             match self.interrupted_backup(selection, &planned.plan) {
                 // That restore had not begun.
                 Some((Intent::Restore, _)) if planned.plan.remove.is_empty() => Journal::end(self.state)?,
@@ -135,7 +145,7 @@ impl Cleaner<'_> {
             Intent::Cleanup(asked) => Backup::load(self.state, Some(&journal.backup)).and_then(|backup| {
                 // A person's word, or a standby's, held for that moment only.
                 let selection = Selection { without_proxy: false, behind_standby: false, ..asked };
-                let planned = self.plan_within(&selection, Some(&backup.plan))?;
+                let planned = self.plan_within(&selection, Some(&backup.plan), &[])?;
                 let removed = self.finish(&selection, backup, planned)?.plan.remove.len();
                 Ok(format!("cleanup of {}", counted(removed, "object")))
             }),
@@ -162,7 +172,7 @@ impl Cleaner<'_> {
                     last_error = remove::execute(&planned.assessment.snapshot, &planned.plan, &backup).err();
                 }
                 planned.assessment.snapshot = Default::default();
-                planned = self.plan_within(selection, Some(&backup.plan))?;
+                planned = self.plan_within(selection, Some(&backup.plan), &[])?;
             }
             match selection.behind_standby {
                 // The flows are the standby's now, and it is none of kube-proxy's planes.
@@ -193,14 +203,22 @@ impl Cleaner<'_> {
     }
 
     /// With `limit`, plans only objects that are in it, and so in a backup.
-    fn plan_within(&self, selection: &Selection, limit: Option<&Plan>) -> Result<Planned, Error> {
+    fn plan_within(
+        &self,
+        selection: &Selection,
+        limit: Option<&Plan>,
+        bystanders: &[VirtualServer],
+    ) -> Result<Planned, Error> {
         let observation = (self.observe)();
         let snapshot = proxyshift_kernel::Snapshot::read(self.host_root, &Summary);
         let mut assessment = Assessment::of(snapshot, &observation, &selection.exclude_cidrs);
         selection.authorize(&observation, &assessment)?;
 
         let limit = limit.map(keys);
+        let spared: HashSet<_> =
+            bystanders.iter().map(|server| Object::VirtualServer { listener: server.listener }).collect();
         let choose = |assessment: &Assessment, owned: &Owned| match &limit {
+            _ if spared.contains(&owned.object) => Choice::Leave,
             Some(limit) if !limit.contains(&key(owned.mode, &owned.object)) => Choice::Leave,
             _ => selection.choose(assessment, owned),
         };

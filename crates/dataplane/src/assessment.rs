@@ -2,12 +2,14 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::Path,
+    thread,
+    time::Duration,
 };
 
 use ipnet::IpNet;
 use proxyshift_kernel::{
     Error, Snapshot,
-    ipvs::VirtualServer,
+    ipvs::{Listener, VirtualServer},
     ruleset::{Rule, Table, TableId},
 };
 use proxyshift_model::{Frontend, Mode, Observation, ResidueCount, SyncState};
@@ -17,7 +19,11 @@ use crate::{
     catalogue::IPVS_LINK,
     ownership::{self, Context},
     routes,
+    virtual_servers::{self, Claim},
 };
+
+/// The pauses, in milliseconds, for a sync to finish with the virtual servers that it makes and deletes.
+const SECOND_LOOKS: [u64; 6] = [100, 400, 1000, 2000, 3000, 3500];
 
 /// A snapshot, with kube-proxy's objects picked out and judged.
 #[derive(Clone, Debug)]
@@ -29,12 +35,27 @@ pub struct Assessment {
     pub live: Option<Live>,
     /// Why this may be incomplete, or why residue cannot be told from rules in use.
     pub problems: Vec<String>,
+    claims: BTreeMap<Listener, Claim>,
 }
 
 impl Assessment {
-    /// Reads the kernel. `exclude_cidrs` add to those in kube-proxy's configuration.
+    /// Reads the kernel. No virtual server in `exclude_cidrs` is kube-proxy's, whatever the evidence.
     pub fn read(host_root: &Path, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
-        let mut assessment = Assessment::of(Snapshot::read(host_root, &Summary), observation, exclude_cidrs);
+        let look = || Assessment::of(Snapshot::read(host_root, &Summary), observation, exclude_cidrs);
+        let mut assessment = look();
+        for wait in SECOND_LOOKS {
+            let doubted = assessment.doubted();
+            if doubted.is_empty() {
+                break;
+            }
+            drop(assessment);
+            thread::sleep(Duration::from_millis(wait));
+            assessment = look();
+            // On a busy node, each look may fall into another sync.
+            for &listener in assessment.doubted().difference(&doubted) {
+                assessment.claims.insert(listener, Claim::Leaving);
+            }
+        }
         if let Err(error) = assessment.load_reached(|owned| owned.standing == Standing::Residue) {
             assessment.problems.push(error.to_string());
         }
@@ -43,15 +64,14 @@ impl Assessment {
 
     pub fn of(snapshot: Snapshot, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
         let proxy = observation.proxy();
-        let configured =
-            proxy.and_then(|proxy| proxy.config.as_ref()).map(|config| &config.exclude_cidrs[..]);
-        let exclude_cidrs = [exclude_cidrs, configured.unwrap_or_default()].concat();
         let context = Context {
             running: proxy.map(|proxy| proxy.mode),
             running_backend: proxy.and_then(|proxy| proxy.iptables_backend),
-            exclude_cidrs: &exclude_cidrs,
+            config: proxy.and_then(|proxy| proxy.config.as_ref()),
+            exclude_cidrs,
         };
-        let found = ownership::owned(&snapshot, &context);
+        let claims = virtual_servers::claims(&snapshot, &context);
+        let found = ownership::owned(&snapshot, &claims, &context);
         let programmed = ownership::programmed(&snapshot, &found, &context);
         let has_frontends = |plane: Plane| {
             match plane.mode {
@@ -80,9 +100,17 @@ impl Assessment {
             Owned { object, mode, standing, catching: false }
         };
         let owned = found.into_iter().map(judge).collect();
-        let mut assessment = Assessment { snapshot, owned, programmed, live, problems };
+        let mut assessment = Assessment { snapshot, owned, programmed, live, problems, claims };
         assessment.mark_catching();
         assessment
+    }
+
+    fn doubted(&self) -> BTreeSet<Listener> {
+        self.claims
+            .iter()
+            .filter(|(_, claim)| **claim == Claim::Doubtful)
+            .map(|(listener, _)| *listener)
+            .collect()
     }
 
     /// Reads the per-Service chains, among those `chosen`, that packets can reach.
@@ -169,14 +197,12 @@ impl Assessment {
         Mode::ALL.into_iter().filter(|&mode| self.programmed.iter().any(|plane| plane.mode == mode)).collect()
     }
 
-    /// Every virtual server, and whether it is kube-proxy's.
+    /// Every virtual server, and whether it is kube-proxy's, but for those that it is just making or deleting.
     pub fn virtual_servers(&self) -> impl Iterator<Item = (&VirtualServer, bool)> {
-        let listeners = self.owned.iter().filter_map(|owned| match owned.object {
-            Object::VirtualServer { listener } => Some(listener),
-            _ => None,
-        });
-        let own: BTreeSet<_> = listeners.collect();
-        self.snapshot.ipvs.items().iter().map(move |server| (server, own.contains(&server.listener)))
+        self.snapshot.ipvs.items().iter().filter_map(|server| match self.claims.get(&server.listener) {
+            Some(Claim::Leaving) => None,
+            claim => Some((server, claim == Some(&Claim::Own))),
+        })
     }
 
     /// The addresses that a NodePort could be reached at: the node's own, not those of Services.

@@ -14,6 +14,7 @@ mod ownership;
 mod parity;
 mod scope;
 mod standing;
+mod virtual_servers;
 
 pub use accepts::{Reliance, reliances};
 pub use assessment::Assessment;

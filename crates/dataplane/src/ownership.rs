@@ -1,30 +1,36 @@
 //! Finds kube-proxy's objects in a snapshot, and which mode made each.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use proxyshift_kernel::{
     Snapshot,
-    ipvs::{Listener, VirtualServer},
+    ipvs::Listener,
     links::Link,
     ruleset::{ChainKind, Table, TableId},
 };
-use proxyshift_model::{Backend, Family, Frontend, Mode};
+use proxyshift_model::{Backend, Family, Mode, ProxyConfig};
 
 use crate::{
     Object, Plane,
     catalogue::{self, IPVS_LINK, Maker},
-    routes::{self, IpvsSets},
+    virtual_servers::Claim,
 };
 
 /// What the kernel alone cannot tell.
 pub(crate) struct Context<'a> {
     pub running: Option<Mode>,
     pub running_backend: Option<Backend>,
+    pub config: Option<&'a ProxyConfig>,
+    /// The operator's word that no virtual server here is kube-proxy's.
     pub exclude_cidrs: &'a [IpNet],
 }
 
-pub(crate) fn owned(snapshot: &Snapshot, context: &Context<'_>) -> Vec<(Mode, Object)> {
+pub(crate) fn owned(
+    snapshot: &Snapshot,
+    servers: &BTreeMap<Listener, Claim>,
+    context: &Context<'_>,
+) -> Vec<(Mode, Object)> {
     let mut found = Vec::new();
     for table in snapshot.tables() {
         if catalogue::is_nftables_table(&table.id) {
@@ -37,8 +43,8 @@ pub(crate) fn owned(snapshot: &Snapshot, context: &Context<'_>) -> Vec<(Mode, Ob
         }
     }
 
-    let servers = virtual_servers(snapshot, context);
-    found.extend(servers.map(|server| (Mode::Ipvs, Object::VirtualServer { listener: server.listener })));
+    let servers = servers.iter().filter(|(_, claim)| **claim == Claim::Own);
+    found.extend(servers.map(|(&listener, _)| (Mode::Ipvs, Object::VirtualServer { listener })));
     if let Some(link) = ipvs_link(snapshot) {
         // The kernel gives a link that is up a link-local address of its own.
         let assigned = link.addresses.iter().filter(|address| !is_link_local(address));
@@ -139,40 +145,4 @@ pub(crate) fn programmed(snapshot: &Snapshot, owned: &[(Mode, Object)], context:
         }
     }
     planes.into_iter().collect()
-}
-
-/// A virtual server has no owner's mark, so each needs evidence. Lying in the Service range is none.
-fn virtual_servers<'a>(
-    snapshot: &'a Snapshot,
-    context: &'a Context<'_>,
-) -> impl Iterator<Item = &'a VirtualServer> {
-    let servers = snapshot.ipvs.items();
-    let addresses = |link: &Link| link.addresses.iter().map(IpNet::addr).collect::<Vec<_>>();
-    let on_link: HashSet<_> = ipvs_link(snapshot).into_iter().flat_map(addresses).collect();
-    let local: HashSet<_> = snapshot.links.items().iter().flat_map(addresses).collect();
-    let sets = IpvsSets::new(snapshot);
-    let services = if servers.is_empty() { BTreeSet::new() } else { routed_by_rules(snapshot) };
-
-    servers.iter().filter(move |server| {
-        let Listener::Address(protocol, address) = server.listener else { return false };
-        let frontend = Frontend::at(address, protocol);
-        let evidence = on_link.contains(&address.ip())
-            || sets.has_service(frontend)
-            || (local.contains(&address.ip()) && sets.has_node_port(address, protocol))
-            || services.contains(&frontend);
-        // kube-proxy forwards by NAT only.
-        evidence
-            && server.real_servers.iter().all(|real| real.forwarding == 0)
-            && !context.exclude_cidrs.iter().any(|range| range.contains(&address.ip()))
-    })
-}
-
-/// The Services that iptables or nftables mode has written down.
-fn routed_by_rules(snapshot: &Snapshot) -> BTreeSet<Frontend> {
-    let kinds =
-        [(Mode::Nftables, Backend::Nft), (Mode::Iptables, Backend::Nft), (Mode::Iptables, Backend::Legacy)];
-    let planes = kinds
-        .into_iter()
-        .flat_map(|(mode, backend)| Family::ALL.map(|family| Plane { mode, backend, family }));
-    planes.flat_map(|plane| routes::frontends_in_rules(snapshot, plane)).collect()
 }

@@ -30,8 +30,9 @@ pub(crate) struct Journal {
     pub old_process: Option<(i32, u64)>,
     /// Neighbours' virtual servers.
     pub bystanders: Vec<VirtualServer>,
-    /// From the old configuration, for when no kube-proxy can be asked.
+    /// From the old configuration. Only an earlier release that takes this journal up needs it.
     pub exclude_cidrs: Vec<IpNet>,
+    /// `config-carry-over` was waived.
     pub ignore_masquerade: bool,
     /// Those that passed before it began.
     #[serde(default)]

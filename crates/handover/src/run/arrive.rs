@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use proxyshift_cleanup::Cleaner;
+use proxyshift_cleanup::{Cleaner, Selection};
 use proxyshift_dataplane::{Assessment, Comparison, Parity, Plane, routes::Decoded};
 use proxyshift_model::{Declared, Family, Mode, ServiceMap, SyncState, counted};
 use proxyshift_standby as standby;
@@ -136,8 +136,9 @@ impl Run<'_, '_> {
     pub(super) fn tidy(&mut self) -> Result<String, Error> {
         let cleaner =
             Cleaner { host_root: self.node.host_root, state: self.node.state, observe: self.node.observe };
+        let selection = Selection { behind_standby: true, ..Selection::default() };
         let cleaned = cleaner
-            .apply(self.lock, &self.selection())
+            .apply_sparing(self.lock, &selection, &self.journal.bystanders)
             .and_then(|done| cleaner.recover(self.lock).map(|_| done));
         let Some(done) = self.note_if_failed(cleaned.map_err(|error| format!("residue remains: {error}")))
         else {

@@ -148,28 +148,25 @@ impl Run<'_, '_> {
         if (self.node.observe)().running_mode().is_some_and(|running| running != goal) {
             return Ok("skipped, as kube-proxy runs in another mode".to_owned());
         }
-        let selection = Selection { modes: vec![mode], without_proxy: true, ..self.selection() };
+        let selection = Selection {
+            modes: vec![mode],
+            without_proxy: true,
+            behind_standby: true,
+            ..Selection::default()
+        };
         // A kube-proxy that is starting cannot be asked anything, and the standby serves whatever it does.
         let cleaner = Cleaner {
             host_root: self.node.host_root,
             state: self.node.state,
             observe: &|| Observation::Absent,
         };
-        Ok(match cleaner.apply(self.lock, &selection) {
+        Ok(match cleaner.apply_sparing(self.lock, &selection, &self.journal.bystanders) {
             Ok(done) => {
                 self.report.removed += done.plan.remove.len();
                 counted(done.plan.remove.len(), "object")
             }
             Err(error) => format!("left for later ({error})"),
         })
-    }
-
-    pub(super) fn selection(&self) -> Selection {
-        Selection {
-            exclude_cidrs: self.journal.exclude_cidrs.clone(),
-            behind_standby: true,
-            ..Selection::default()
-        }
     }
 
     pub(super) fn wait_for_sync(&mut self, goal: Mode) -> Result<String, Error> {

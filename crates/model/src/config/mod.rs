@@ -29,7 +29,7 @@ pub struct ProxyConfig {
     pub scheduler: Option<String>,
     pub strict_arp: bool,
     pub ipvs_timeouts: IpvsTimeouts,
-    /// `ipvs.excludeCIDRs`: virtual servers here are never kube-proxy's.
+    /// `ipvs.excludeCIDRs`: ipvs mode deletes no virtual server here, but still makes its own.
     pub exclude_cidrs: Vec<IpNet>,
     /// CIDRs, or words such as `primary`. `/configz` shows `primary` as the CIDRs it stood for.
     pub node_port_addresses: Vec<String>,
