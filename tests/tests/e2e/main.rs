@@ -22,6 +22,7 @@ mod fleet;
 mod fleet_switches;
 mod handover;
 mod handover_faults;
+mod handover_neighbours;
 mod input;
 mod inspect;
 mod lab;
