@@ -12,6 +12,7 @@ mod ownership;
 mod parity;
 mod scope;
 mod standing;
+mod virtual_servers;
 
 pub use assessment::Assessment;
 pub use inventory::{Holding, Owner, inventory};
