@@ -11,8 +11,13 @@ pub fn is_long() -> bool {
 
 /// The seeds of a property test: `quick` of them, twenty times as many in a long run, or just `$LAB_SEED`.
 pub fn seeds(quick: u64) -> Range<u64> {
+    seeds_of(quick, 20 * quick)
+}
+
+/// The same, with `long` of them in a long run.
+pub fn seeds_of(quick: u64, long: u64) -> Range<u64> {
     match env::var("LAB_SEED").map(|seed| seed.trim().parse().expect("LAB_SEED is a number")) {
         Ok(seed) => seed..seed + 1,
-        Err(_) => 0..if is_long() { 20 * quick } else { quick },
+        Err(_) => 0..if is_long() { long } else { quick },
     }
 }

@@ -31,7 +31,7 @@ pub use bench::Bench;
 pub use cluster::{Api, Fault, Kubelet, Port, Relay, Relayed, Response, Service};
 pub use demo::demo;
 pub use dump::Dump;
-pub use effort::{LONG, is_long, seeds};
+pub use effort::{LONG, is_long, seeds, seeds_of};
 pub use host::{Backend, Host};
 pub use kubeadm::{Cluster, Workload};
 pub use lab::Lab;

@@ -15,7 +15,7 @@ use ipnet::IpNet;
 
 #[derive(clap::Args, Debug)]
 pub struct Exclusions {
-    /// Virtual servers in these ranges are never kube-proxy's. Adds to its own excludeCIDRs
+    /// Virtual servers in these ranges are never kube-proxy's
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<IpNet>())]
     pub exclude_cidrs: Vec<IpNet>,
 }

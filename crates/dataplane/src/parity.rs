@@ -200,7 +200,9 @@ fn difference(old: Option<&Route>, new: Option<&Route>, how: Comparison<'_>) -> 
             _ if before == after => return None,
             _ if is_known_difference(client, old, new, how) => {
                 let closes = !before.backends().is_empty() && after.backends().is_empty();
-                let is_accepted = how.carry_over_waived && *after == Handling::Drop;
+                // `known-bugs` has told of the releases that drop the host.
+                let is_old_bug = client == Client::Host && !involves_ipvs(how);
+                let is_accepted = (how.carry_over_waived || is_old_bug) && *after == Handling::Drop;
                 (closes && !is_accepted).then_some(Change::Closed)?
             }
             (Handling::Forward { masquerade: then, .. }, Handling::Forward { masquerade: now, .. })
@@ -331,7 +333,8 @@ mod tests {
         for (old_mode, old, new_mode, new, holds, holds_if_waived) in [
             (Ipvs, "b b b", Nftables, "b bm D", false, true),
             (Ipvs, "b b b", Iptables, "b bm D", false, true),
-            (Iptables, "b bm D", Nftables, "b D D", false, true),
+            (Iptables, "b bm D", Nftables, "b D D", true, true),
+            (Iptables, "b bm D", Nftables, "D D D", false, true),
             (Nftables, "b bm D", Ipvs, "R R R", false, false),
             (Ipvs, "a a a", Nftables, "b bm D", true, true),
             (Ipvs, "R R R", Nftables, "D D D", true, true),
@@ -378,7 +381,7 @@ mod tests {
             (Mode::Iptables, &["ab abm abm"], &[], "wrong"),
             (Mode::Iptables, &["abm abm abm"], &["ab abm abm"], "wrong"),
             (Mode::Iptables, &["ab abm a"], &["ab abm D"], "wrong"),
-            (Mode::Iptables, &["b bm D"], &["b D D"], "wrong"),
+            (Mode::Iptables, &["b bm D"], &["b D D"], "expected"),
             (Mode::Ipvs, &["a a a"], &["ab abm a"], "expected"),
             (Mode::Ipvs, &["b b b"], &["b bm D"], "wrong"),
             (Mode::Ipvs, &["ab abm ab"], &["ab ab ab"], "expected"),

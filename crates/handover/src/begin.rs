@@ -50,9 +50,12 @@ impl Handover<'_> {
             asked: &[],
             wants_fix: &wants_fix,
         };
-        let preflight = judge(&facts.rehearsing(&how), order.waived.clone());
-        let ignore_masquerade =
-            preflight.with_status(Severity::Waived).any(|finding| finding.id == "config-carry-over");
+        let facts = facts.rehearsing(&how);
+        let preflight = judge(&facts, order.waived.clone());
+        let ignore_masquerade = order.waived.contains("config-carry-over");
+        let mut node_port_addresses = facts.kept_node_port_addresses();
+        node_port_addresses.retain(|_| !order.waived.contains("nodeport-addresses"));
+        drop(facts);
         let (verdict, headline) = (preflight.verdict, preflight.headline());
         report.preflight = Some(preflight);
         if verdict != Verdict::Ready {
@@ -111,7 +114,13 @@ impl Handover<'_> {
             }
             None => Baseline::remove(self.state)?,
         }
-        let journal = Journal { probes, ignore_masquerade, is_rollback, ..journal(&proxy, to, bystanders)? };
+        let journal = Journal {
+            probes,
+            ignore_masquerade,
+            node_port_addresses,
+            is_rollback,
+            ..journal(&proxy, to, bystanders)?
+        };
         drop(assessment);
         served.save(self.state)?;
         journal.write(self.state)?;
@@ -179,6 +188,7 @@ fn journal(proxy: &KubeProxy, to: Mode, bystanders: Vec<VirtualServer>) -> Resul
         bystanders,
         exclude_cidrs: proxy.config.as_ref().map(|config| config.exclude_cidrs.clone()).unwrap_or_default(),
         ignore_masquerade: false,
+        node_port_addresses: Vec::new(),
         is_rollback: false,
     })
 }

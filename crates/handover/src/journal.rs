@@ -1,5 +1,7 @@
 use std::fmt;
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use jiff::Timestamp;
 use proxyshift_kernel::{ipvs::VirtualServer, sysctl};
@@ -34,6 +36,9 @@ pub(crate) struct Journal {
     pub exclude_cidrs: Vec<IpNet>,
     /// `config-carry-over` was waived.
     pub ignore_masquerade: bool,
+    /// Where NodePorts must go on answering, as they did in the rehearsal.
+    #[serde(default)]
+    pub node_port_addresses: Vec<IpAddr>,
     /// Those that passed before it began.
     #[serde(default)]
     pub probes: Vec<ProbeResult>,

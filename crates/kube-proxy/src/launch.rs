@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use proxyshift_model::{Flags, ProxyConfig, StoredConfig, first_document};
+use proxyshift_model::{Flags, ProxyConfig, ProxyProcess, StoredConfig, first_document};
 use serde_json::Value;
 
 use crate::{ProcessView, process::Program};
@@ -50,6 +50,17 @@ pub fn read(program: Program, arguments: &[String], view: &ProcessView) -> Resul
         }
     };
     Ok(Some(Launch { stored, master: flags.value("master").map(Into::into), changed: files.changed }))
+}
+
+/// The flags and the file of a kube-proxy process, with none of their settings read.
+pub fn as_given(process: &ProxyProcess) -> Option<StoredConfig> {
+    let flags = Flags::parse(&procfs::process::Process::new(process.pid).ok()?.cmdline().ok()?);
+    let (view, file) = (ProcessView::open(process).ok()?, flags.value("config").map(PathBuf::from));
+    let document = match &file {
+        Some(path) => Some(first_document(&view.read(path).ok()?.0).ok()?.filter(Value::is_object)?),
+        None => None,
+    };
+    Some(StoredConfig { config: ProxyConfig::default(), file, flags, document })
 }
 
 struct Files<'a> {

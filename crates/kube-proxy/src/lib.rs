@@ -13,6 +13,7 @@ mod view;
 
 pub use finder::Finder;
 pub use kubeconfig::ApiServer;
+pub use launch::as_given;
 pub use listener::{Listening, listening};
 pub use metrics::{Histogram, Latency, LatencyKind};
 pub use port::progress;

@@ -18,10 +18,11 @@ use proxyshift_kube_proxy::{Listening, listening};
 use proxyshift_model::{Family, Form, Frontend, KubeProxy, Observation, PodTraffic, Protocol};
 
 use crate::{
-    AskedFlow, Error, Flow,
+    AskedFlow, Error, Flow, Gap,
     error::failed_to,
     plan::{Ground, Named, Plan, Services, Topology, fill_gaps, tracked},
     stage::Stage,
+    verdict::gaps,
 };
 
 /// A copy that was read while kube-proxy wrote may not add up.
@@ -56,6 +57,7 @@ pub struct Copy<'a> {
     pub services: Services,
     /// How many frontends the node has.
     pub frontends: usize,
+    pub gaps: Vec<Gap>,
     pub plan: Plan,
     /// The tracked flows that the node translated.
     pub translated: BTreeSet<Flow>,
@@ -149,6 +151,7 @@ impl<'a> Copy<'a> {
         let (frontends, was_understood, health_checks) =
             (all.routes().count(), all.puzzle.is_none(), all.health_checks);
         drop((all.maps, std::mem::take(&mut assessment.owned)));
+        let gaps = gaps(&assessment.snapshot, &network);
         let image = Image::read(network, &assessment.snapshot, &sampled)?;
         drop(assessment);
 
@@ -170,6 +173,7 @@ impl<'a> Copy<'a> {
                 assessment,
                 services,
                 frontends,
+                gaps,
                 plan,
                 translated,
                 service_ranges,

@@ -7,6 +7,7 @@ use std::{
 
 use proxyshift_dataplane::{Plane, Standing, catalogue, routes};
 use proxyshift_kernel::{ipvs, twin::Inside};
+use proxyshift_kube_proxy::as_given;
 use proxyshift_model::{
     Backend, Family, Form, KubeProxy, Mode, NodePortAddresses, Observation, ServiceMap, Setting, SyncState,
 };
@@ -98,6 +99,7 @@ impl<'a> Player<'a> {
         let mut modes = maps.iter().map(|(plane, _)| plane.mode).chain([self.target]);
         let options = standby::Options {
             masquerade_host: modes.clone().any(|mode| mode == Mode::Ipvs),
+            precedence: standby::Precedence::read(&self.copy.assessment),
             ..Default::default()
         };
         let has_gap = modes.any(|mode| mode == Mode::Nftables);
@@ -161,9 +163,9 @@ impl<'a> Player<'a> {
     }
 
     fn start(&self, proxy: &KubeProxy, stage: &mut Stage<'_>, settings: &[Setting]) -> Result<Ending, Error> {
-        let (Some(process), Some(stored)) = (&proxy.process, &proxy.stored) else {
-            return Err(Error::ProxyHidden);
-        };
+        let process = proxy.process.as_ref().ok_or(Error::ProxyHidden)?;
+        // Settings that we cannot read are for kube-proxy itself to refuse.
+        let stored = &proxy.stored.clone().or_else(|| as_given(process)).ok_or(Error::ProxyHidden)?;
         let Copy { node, services, assessment, listeners, service_ranges, .. } = &self.copy;
         let hairpins =
             Family::ALL.map(|family| assessment.snapshot.ipset(&catalogue::ipset_name(family, "LOOP-BACK")));

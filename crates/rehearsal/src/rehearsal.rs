@@ -9,7 +9,7 @@ use crate::{
     AskedFlow, Cause, Change, Ending, Error, Fix, Flow, Gap, GapKind, Node, Origin, Outcome, Phase, Target,
     copy::Copy,
     play::{Play, Player},
-    verdict::{candidates, gaps},
+    verdict::candidates,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -48,7 +48,7 @@ pub fn rehearse(
     let fixes = find_fixes(&mut player, &play, wants_fix)?;
 
     let Player { copy, before, .. } = player;
-    let mut not_rehearsed = gaps(&copy.assessment.snapshot, &copy.image.network);
+    let mut not_rehearsed = copy.gaps;
     let (sampled, all) = (copy.plan.frontends.len(), copy.frontends);
     let by_sample = [
         (sampled < all).then(|| format!("{sampled} of {all} stand for the others of their kinds")),
@@ -62,7 +62,7 @@ pub fn rehearse(
         unreproduced,
     ));
     if play.ending == Ending::StandIn {
-        let why = "it is no program of its own here, so the standby stood in for it";
+        let why = "none runs here as a program of its own, so the standby stood in for it";
         not_rehearsed.push(Gap::new(GapKind::KubeProxy, "kube-proxy's own start", why));
     } else if target == Mode::Nftables && node.service_ranges.is_none() {
         let why = "the API was not asked, or did not answer";

@@ -75,6 +75,12 @@ impl Service {
         Self { ingress, ..self }.node_port(node_port).spec(json!({"type": "LoadBalancer"}))
     }
 
+    /// In place of its pods: an endpoint that is no pod of the lab's, on another node.
+    pub fn endpoint(mut self, address: &str) -> Self {
+        self.endpoints[usize::from(address.contains(':'))] = json!([endpoint(address, false)]);
+        self
+    }
+
     /// Sets more fields of its spec.
     pub fn spec(mut self, fields: Value) -> Self {
         for (key, value) in fields.as_object().expect("a spec is an object") {

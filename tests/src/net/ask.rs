@@ -13,14 +13,23 @@ use socket2::{Domain, Socket, Type};
 pub struct Question {
     to: SocketAddr,
     udp: bool,
+    source: Option<IpAddr>,
     source_port: Option<u16>,
     timeout: Duration,
+    only_connects: bool,
 }
 
 /// A question to `to`, such as `10.96.0.100:80` or `[fd00:96::25]:80`.
 #[track_caller]
 pub fn tcp(to: &str) -> Question {
-    Question { to: address(to), udp: false, source_port: None, timeout: Duration::from_secs(3) }
+    Question {
+        to: address(to),
+        udp: false,
+        source: None,
+        only_connects: false,
+        source_port: None,
+        timeout: Duration::from_secs(3),
+    }
 }
 
 #[track_caller]
@@ -83,6 +92,17 @@ impl Question {
         Self { source_port: Some(port), ..self }
     }
 
+    /// Sends from this one of the host's addresses.
+    #[track_caller]
+    pub fn from(self, source: &str) -> Self {
+        Self { source: Some(source.parse().expect("expected an address")), ..self }
+    }
+
+    /// For a server that is no echo server. The answer names no backend.
+    pub fn only_connecting(self) -> Self {
+        Self { only_connects: true, ..self }
+    }
+
     /// In place of 3 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -105,13 +125,19 @@ impl Question {
     fn exchange(&self) -> io::Result<String> {
         let kind = if self.udp { Type::DGRAM } else { Type::STREAM };
         let mut socket = Socket::new(Domain::for_address(self.to), kind, None)?;
-        if let Some(port) = self.source_port {
+        if self.source_port.is_some() {
             // No TIME_WAIT, so that the port is free for the next question.
             socket.set_linger(Some(Duration::ZERO))?;
             socket.set_reuse_address(true)?;
-            socket.bind(&SocketAddr::new(any_address(self.to), port).into())?;
+        }
+        if self.source.is_some() || self.source_port.is_some() {
+            let source = self.source.unwrap_or(any_address(self.to));
+            socket.bind(&SocketAddr::new(source, self.source_port.unwrap_or(0)).into())?;
         }
         socket.connect_timeout(&self.to.into(), self.timeout)?;
+        if self.only_connects {
+            return Ok(format!("- {}", any_address(self.to)));
+        }
         socket.set_read_timeout(Some(self.timeout))?;
         socket.write_all(super::ONCE)?;
         let mut buffer = [0; 256];

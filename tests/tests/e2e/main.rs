@@ -31,6 +31,8 @@ mod label_faults;
 mod odd_nodes;
 mod prometheus;
 mod properties;
+mod rehearsal;
+mod rehearsal_twin;
 mod restore;
 mod routes;
 mod scenes;

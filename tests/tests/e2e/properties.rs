@@ -1,5 +1,6 @@
 //! What must hold for any rules and any Services, tried on generated ones. `LAB_SEED=N` repeats one case.
 
+mod firewalls;
 mod rules;
 mod services;
 

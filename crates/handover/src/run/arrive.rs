@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     thread,
     time::{Duration, Instant},
 };
@@ -68,11 +69,29 @@ impl Run<'_, '_> {
                 format!("{goal} mode routes {} differently: {first}", counted(parity.wrong, "frontend"))
             });
             self.report.parity = Some(parity);
+            let failure = failure.or_else(|| self.dark_address(&assessment, &decoded));
             failure.map_or(Ok(()), |reason| Err(Error::Failed(reason)))?;
         }
         felix::await_restart(&self.felix);
         self.carry_affinity(&assessment, &decoded);
         Ok(summary)
+    }
+
+    /// A switch can give kube-proxy another configuration than the one that was rehearsed.
+    fn dark_address(&self, assessment: &Assessment, decoded: &[(Plane, Decoded)]) -> Option<String> {
+        let own = assessment.node_addresses();
+        let is_dark = |address: &&IpAddr| {
+            let map = decoded
+                .iter()
+                .find(|(plane, _)| plane.family == Family::of(**address))
+                .map(|(_, new)| &new.map);
+            let has_node_ports =
+                |map: &&ServiceMap| map.routes.keys().any(|frontend| frontend.ip().is_none());
+            own.contains(address)
+                && map.filter(has_node_ports).is_some_and(|map| !map.node_port_addresses.include(**address))
+        };
+        let dark = self.journal.node_port_addresses.iter().find(is_dark)?;
+        Some(format!("NodePorts no longer answer on {dark}, as the switch has changed nodePortAddresses"))
     }
 
     /// Whether a sync after `sync` may be coming, and there is time to wait for it. One that was asked

@@ -33,16 +33,15 @@ pub(crate) fn grade(facts: &Facts, flow: &Flow, change: &Change) -> (&'static st
     let status = match (change.cause, change.effect) {
         (Cause::Mode, _) => Severity::Pass,
         // The settings themselves say whether masquerading is lost.
-        (Cause::Masquerade | Cause::HostAtLocal | Cause::Residue, _) | (_, Effect::OtherLink) => {
-            Severity::Warn
-        }
-        (Cause::NodePortAddresses | Cause::LoopbackNodePorts | Cause::LocalFallback, Effect::Opens) => {
-            Severity::Warn
-        }
+        (Cause::Masquerade | Cause::Residue, _) | (_, Effect::OtherLink) => Severity::Warn,
+        (
+            Cause::NodePortAddresses | Cause::LoopbackNodePorts | Cause::LocalFallback | Cause::HostAtLocal,
+            Effect::Opens,
+        ) => Severity::Warn,
         // To open again what the move closed is what a rollback is for.
         (_, Effect::Opens) if facts.is_rollback => Severity::Warn,
         (_, Effect::Opens) => Severity::Block,
-        (Cause::NodePortAddresses, _) if !is_in_use => Severity::Warn,
+        (Cause::NodePortAddresses | Cause::HostAtLocal, _) if !is_in_use => Severity::Warn,
         // Few networks route ClusterIPs to a node.
         _ if !is_in_use && (flow.client.kind, flow.target) == (ClientKind::Outside, Target::ClusterIp) => {
             Severity::Warn

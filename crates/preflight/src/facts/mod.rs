@@ -5,7 +5,7 @@ pub(crate) mod host;
 mod rehearsed;
 pub(crate) mod traffic;
 
-use std::{path::Path, sync::Arc};
+use std::{net::IpAddr, path::Path, sync::Arc};
 
 pub(crate) use features::Trial;
 use proxyshift_dataplane::{Assessment, Plane};
@@ -15,7 +15,7 @@ pub use rehearsed::{Rehearsed, Rehearsing};
 
 use self::{
     host::{HostFacts, failover::FailoverAddress},
-    traffic::TrafficFacts,
+    traffic::{NodePorts, TrafficFacts},
 };
 
 pub struct Facts {
@@ -62,6 +62,12 @@ impl Facts {
             self.traffic.look_for_use(host_root);
         }
         self
+    }
+
+    /// The addresses on which NodePorts answer now, and in the rehearsal went on answering.
+    pub fn kept_node_port_addresses(&self) -> Vec<IpAddr> {
+        let NodePorts { addresses, dark, .. } = &self.traffic.node_ports;
+        addresses.difference(dark).copied().filter(|address| !address.is_loopback()).collect()
     }
 
     pub fn into_assessment(self) -> Assessment {

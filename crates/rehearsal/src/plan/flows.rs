@@ -73,7 +73,9 @@ impl Ground<'_> {
         let backends =
             frontend.and_then(|one| self.services.route(one)).map_or(1, |route| route.backends().len());
         let network = self.topology.way_to(destination.ip()).map(|(route, _)| route.destination);
-        let network = network.filter(|network| target == Target::Other && (1..network.max_prefix_len()).contains(&network.prefix_len()));
+        let network = network.filter(|network| {
+            target == Target::Other && (1..network.max_prefix_len()).contains(&network.prefix_len())
+        });
         Flow { client: client.clone(), protocol, destination, target, origin, network, backends }
     }
 

@@ -172,8 +172,10 @@ pub fn fill_gaps(network: &mut Network, pod_ranges: &[IpNet]) {
     for family in Family::ALL.into_iter().filter(|&family| family == Family::V4 || has_ipv6) {
         let (topology, far) = (Topology::new(network, pod_ranges, &BTreeSet::new()), far_away(family));
         let address = topology.outward_addresses(family).first().copied();
-        let (has_way_out, has_pods) =
-            (topology.way_to(far).is_some(), topology.pods(Role::Pods, family).next().is_some());
+        let (has_way_out, has_pods) = (
+            topology.way_to(far).is_some_and(|(route, _)| route.is_main),
+            topology.pods(Role::Pods, family).next().is_some(),
+        );
         let holder = network
             .interfaces
             .iter()

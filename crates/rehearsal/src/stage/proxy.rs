@@ -91,7 +91,11 @@ impl Start<'_> {
             fixes.iter().filter_map(|flag| flag.strip_prefix("--")?.split('=').next()).collect();
         let mut arguments = vec!["proxyshift-twin".to_owned()];
         arguments.extend(self.stored.flags.arguments(&replaced));
-        arguments.extend([format!("--master={api}"), format!("--hostname-override={NODE_NAME}"), "--v=2".into()]);
+        arguments.extend([
+            format!("--master={api}"),
+            format!("--hostname-override={NODE_NAME}"),
+            "--v=2".into(),
+        ]);
         let Some(mut document) = self.stored.document.clone() else {
             let flag = |(name, Setting { value, .. }): &(&str, Setting)| {
                 format!("--{name}={}", value.as_str().map_or(value.to_string(), str::to_owned))
