@@ -101,7 +101,7 @@ fn the_twin_holds_every_kind_of_rule_and_route() {
         ("forward-policy", "pass", "iptables -I FORWARD -s 198.18.5.0/24 -j DROP; iptables -A FORWARD -o docker0 -j DROP".into()),
         ("forward-policy", "block", with_set("10.244.1.0/24")),
         ("forward-policy", "pass", with_set("10.99.0.0/24")),
-        ("forward-policy", "block", "ip link add v up type veth; ip route add default dev v table 9; ip rule add fwmark 0x4000 table 9
+        ("forward-policy", "block", "ip link add v up type veth; ip route add default dev v table 9; ip rule add from 198.18.5.0/24 table 9
             iptables -A FORWARD -o v -j DROP".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --syn -j REJECT".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --dport 32000 -j ACCEPT; iptables -A INPUT -j REJECT".into()),
@@ -115,12 +115,12 @@ fn the_twin_holds_every_kind_of_rule_and_route() {
         ("hook-order", "block", native(-100)),
         ("hook-order", "pass", native(-110)),
         ("rehearsal", "warn", "iptables -A INPUT -p tcp --dport 9 -j NFQUEUE".into()),
-        ("rehearsal", "pass", "ip link add a up type veth; ip link add b up type veth; ip link set veth0 up; ip link set veth1 up
-            ip address add 192.168.50.10/24 dev a; ip address add 192.168.60.10/24 dev b
+        ("rehearsal", "pass", "ip link add e0 up type veth; ip link add e1 up type veth; ip link set veth0 up; ip link set veth1 up
+            ip address add 192.168.50.10/24 dev e0; ip address add 192.168.60.10/24 dev e1
             ip route add default nexthop via 192.168.50.1 nexthop via 192.168.60.1; ip route add blackhole 10.77.0.0/16
-            nft 'table netdev n { chain i { type filter hook ingress device a priority 0; ip saddr 192.0.2.1 drop; }; }
+            nft 'table netdev n { chain i { type filter hook ingress device e0 priority 0; ip saddr 192.0.2.1 drop; }; }
                  table inet f { counter n { }; set m { type ipv4_addr; flags dynamic; }
-                     chain c { type filter hook forward priority 0; iif a counter name n; add @m { ip saddr limit rate over 1/hour } drop; }; }'".into()),
+                     chain c { type filter hook forward priority 0; iif e0 counter name n; add @m { ip saddr limit rate over 1/hour } drop; }; }'".into()),
     ];
     for (id, status, setup) in cases {
         for backend in Backend::ALL {

@@ -160,7 +160,7 @@ impl Ground<'_> {
         let leads =
             [ClientKind::Outside, ClientKind::Pod, ClientKind::Host].into_iter().filter_map(lead).collect();
 
-        let allowed = routes.filter_map(|route| route.allowed_sources.as_ref()?.first());
+        let allowed = routes.flat_map(|route| route.allowed_sources.iter().flatten().take(4));
         let [first, more] = &self.named.sources;
         let sources: Vec<IpNet> = first
             .iter()
@@ -172,9 +172,12 @@ impl Ground<'_> {
         let narrowest = Prefixes::new(sources.iter().map(|&network| (network, ())));
         let narrowest = |address| narrowest.find(address).map(|(network, _)| network);
         let mut covered = BTreeSet::from_iter(usual.iter().filter_map(|client| narrowest(client.address?)));
+        let services = BTreeSet::from_iter(self.services.routes().filter_map(|(frontend, _)| frontend.ip()));
         let within = |network: &IpNet| {
-            let can_call =
-                |&address: &IpAddr| topology.way_to(address).is_some_and(|(_, role)| role != Role::Guests);
+            let can_call = |&address: &IpAddr| {
+                !services.contains(&address)
+                    && topology.way_to(address).is_some_and(|(_, role)| role != Role::Guests)
+            };
             let address = hosts(*network)
                 .filter(can_call)
                 .find(|&address| narrowest(address) == Some(network.trunc()))?;

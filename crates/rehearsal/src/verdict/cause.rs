@@ -185,6 +185,11 @@ impl Circumstances<'_> {
         let in_range = |address| self.service_ranges.iter().any(|range| range.contains(&address));
         let is_squatter = was.backends().iter().any(|one| in_range(one.ip()))
             || (flow.target == Target::Other && in_range(flow.destination.ip()));
+        // ipvs mode masquerades that only for an endpoint which names its node.
+        let calls_itself = was
+            .0
+            .iter()
+            .any(|fate| matches!(fate, Fate::Answered { backend, source, .. } if backend.ip() == *source));
         let is_about_fate = matches!(effect, Effect::Closes | Effect::Opens);
         let is_on_the_node = matches!(flow.target, Target::NodePort | Target::HealthCheck);
 
@@ -214,7 +219,7 @@ impl Circumstances<'_> {
                 () if is_local_policy && is_from_host => (Cause::HostAtLocal, stop),
                 () => (Cause::Other, stop),
             }
-        } else if with_ipvs && is_from_host {
+        } else if with_ipvs && (is_from_host || calls_itself) {
             (Cause::Mode, None)
         } else if let Some(step) = only_in_one(true, marks).filter(|_| effect != Effect::OtherBackends) {
             (Cause::NatOrder, Some(step))
