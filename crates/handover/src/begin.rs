@@ -51,6 +51,7 @@ impl Handover<'_> {
             wants_fix: &wants_fix,
         };
         let facts = facts.rehearsing(&how);
+        facts.why_not_copied().map_or(Ok(()), |reason| Err(Error::Refused(reason)))?;
         let preflight = judge(&facts, order.waived.clone());
         let ignore_masquerade = order.waived.contains("config-carry-over");
         let mut node_port_addresses = facts.kept_node_port_addresses();

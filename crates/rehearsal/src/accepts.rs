@@ -11,9 +11,8 @@ use proxyshift_model::Observation;
 
 use crate::{
     Effect, Error, Node, Phase,
+    control::{Control, Differences},
     copy::Copy,
-    play::{Play, Player},
-    stage::Stage,
 };
 
 /// Those of the `going` jumps without which a flow closes, each with the reason.
@@ -59,19 +58,18 @@ fn may_shield(snapshot: &Snapshot, jump: &Object) -> bool {
 
 fn try_without(node: Node<'_>, jumps: &[&Object]) -> Result<BTreeMap<Object, String>, Error> {
     let mode = node.observation.running_mode().unwrap_or(proxyshift_model::Mode::Nftables);
-    let (mut player, mut needed) = (Player::new(Copy::make(node, &[], true)?, mode)?, BTreeMap::new());
+    let copy = Copy::make(node, &[], true)?;
+    let (mut control, mut needed) = (Control::new(&copy, mode)?, BTreeMap::new());
     for &jump in jumps {
         let Object::Jump { table, chain, target, .. } = jump else { continue };
-        let (stage, mut play) =
-            (Stage::build(&player.copy.image, &player.copy.listeners, node.host_root)?, Play::default());
-        stage.forget_affinity(node.observation)?;
+        let (stage, mut found) = (copy.stage()?, Differences::new());
         // Handles differ in a twin.
         stage.remove(node.observation, |owned| {
             matches!(&owned.object, Object::Jump { table: id, chain: from, target: to, .. } if (id, from, to) == (table, chain, target))
         })?;
-        player.compare(&stage, Phase::After, &mut play)?;
+        control.compare(&stage, Phase::After, &BTreeMap::new(), &mut found)?;
         if let Some(change) =
-            play.changes.values().flat_map(|all| &all.causes).find(|change| change.effect == Effect::Closes)
+            found.values().flat_map(|one| &one.changes).find(|change| change.effect == Effect::Closes)
         {
             let rule = change.rule.as_ref().map_or("the firewall".to_owned(), ToString::to_string);
             needed.insert(jump.clone(), format!("it accepts traffic that {rule} would drop"));

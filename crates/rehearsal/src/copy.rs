@@ -15,7 +15,7 @@ use proxyshift_kernel::{
     twin::{Image, Network, Pruning},
 };
 use proxyshift_kube_proxy::{Listening, listening};
-use proxyshift_model::{Family, Form, Frontend, KubeProxy, Observation, PodTraffic, Protocol};
+use proxyshift_model::{Family, Form, Frontend, KubeProxy, Mode, Observation, Protocol, Setting};
 
 use crate::{
     AskedFlow, Error, Flow, Gap,
@@ -85,7 +85,24 @@ impl Pruning for Sampled {
     }
 }
 
+impl Node<'_> {
+    /// The setting that would make `target` mode masquerade as the running one does, if it would not.
+    pub(crate) fn masquerading_for(&self, target: Mode) -> Option<Setting> {
+        let proxy = self.observation.proxy()?;
+        let all = proxy.config.as_ref()?.settings(proxy.mode).masquerade_all;
+        let section = if target == Mode::Ipvs { Mode::Iptables } else { target };
+        (all != proxy.next_config()?.settings(target).masquerade_all)
+            .then(|| Setting::new(format!("{section}.masqueradeAll"), all))
+    }
+}
+
 impl<'a> Copy<'a> {
+    /// Another twin like [`Copy::before`].
+    pub fn stage(&self) -> Result<Stage<'a>, Error> {
+        let stage = Stage::build(&self.image, &self.listeners, self.node.host_root)?;
+        stage.forget_affinity(self.node.observation).map(|()| stage)
+    }
+
     /// With `in_service`, a node that lacks links or routes is given what it would need to serve.
     pub fn make(node: Node<'a>, asked: &[AskedFlow], in_service: bool) -> Result<Copy<'a>, Error> {
         for _ in 1..ATTEMPTS {
@@ -98,7 +115,7 @@ impl<'a> Copy<'a> {
         Copy::attempt(node, asked, in_service).map(|(copy, _)| copy)
     }
 
-    /// Also says whether the twin is as well understood as the node.
+    /// Also says whether its rules add up, or need not.
     fn attempt(node: Node<'a>, asked: &[AskedFlow], in_service: bool) -> Result<(Copy<'a>, bool), Error> {
         let mut assessment = Assessment::of(Snapshot::read(node.host_root, &Summary), node.observation, &[]);
         if let Some(problem) = assessment.snapshot.problems().pop() {
@@ -110,12 +127,14 @@ impl<'a> Copy<'a> {
         let health_checks = health_checks(&assessment, proxy, &mut listeners, in_service);
         let all = Services::read(&mut assessment, &planes, health_checks)?;
 
-        let told = all.maps.iter().filter_map(|(_, map)| {
-            if let Some(PodTraffic::Sources(ranges)) = &map.pods { Some(ranges) } else { None }
-        });
         let configured = proxy.and_then(|proxy| proxy.config.as_ref()).map(|config| &config.cluster_cidrs);
-        let pod_ranges: Vec<IpNet> =
-            told.chain(configured).flatten().chain(node.pod_ranges).copied().collect();
+        let pod_ranges: Vec<IpNet> = configured
+            .into_iter()
+            .flatten()
+            .chain(node.pod_ranges)
+            .copied()
+            .chain(all.pod_ranges())
+            .collect();
         let guarded = || all.maps.iter().flat_map(|(_, map)| &map.dropped_ranges).copied().collect();
         let service_ranges: Vec<IpNet> = node.service_ranges.map_or_else(guarded, <[_]>::to_vec);
         let mut network = Network::read()?;
@@ -148,8 +167,7 @@ impl<'a> Copy<'a> {
             let wanted = BTreeSet::from_iter(plan.flows.iter().map(|flow| flow.destination.ip()));
             network.retain_addresses(link.index, |address| wanted.contains(&address));
         }
-        let (frontends, was_understood, health_checks) =
-            (all.routes().count(), all.puzzle.is_none(), all.health_checks);
+        let (frontends, health_checks) = (all.routes().count(), all.health_checks);
         drop((all.maps, std::mem::take(&mut assessment.owned)));
         let gaps = gaps(&assessment.snapshot, &network);
         let image = Image::read(network, &assessment.snapshot, &sampled)?;
@@ -161,7 +179,7 @@ impl<'a> Copy<'a> {
             Services::read(&mut assessment, &planes, health_checks).map(|services| (assessment, services))
         })?;
         before.forget_affinity(node.observation)?;
-        let is_whole = services.puzzle.is_none() || !was_understood;
+        let is_whole = services.puzzle.is_none() || in_service;
         let translated =
             tracked.into_iter().filter_map(|(flow, translated)| translated.then_some(flow)).collect();
         Ok((

@@ -15,6 +15,8 @@ pub enum Error {
     ProxyHidden,
     #[error("kube-proxy did not sync in the twin within {} s", .0.as_secs())]
     NoSync(Duration),
+    #[error("kube-proxy's rules cannot be copied, as this is not understood: {0}")]
+    NotUnderstood(String),
     #[error("this node has no link {}", printable(.0))]
     NoLink(String),
     #[error("no link of this node leads to {0}: name the link on which its packets arrive")]

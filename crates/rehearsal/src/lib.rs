@@ -3,6 +3,7 @@
 //! No rule is interpreted to find a flow's fate: the kernel is given real packets.
 
 mod accepts;
+mod control;
 mod copy;
 mod error;
 mod flow;

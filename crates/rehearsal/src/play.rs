@@ -1,8 +1,9 @@
-//! Makes the move in a fresh twin, and compares each phase with the twin in which nothing moves.
+//! Makes the move in fresh twins, as a handover would on the node.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    panic, thread,
 };
 
 use proxyshift_dataplane::{Plane, Standing, catalogue, routes};
@@ -14,34 +15,22 @@ use proxyshift_model::{
 use proxyshift_standby as standby;
 
 use crate::{
-    Error, Flow, Outcome,
+    Error, Fix, Phase,
+    control::{Control, Differences},
     copy::Copy,
-    stage::{Effort, Objects, Refusal, Stage, Start, run_command},
-    verdict::{Change, Circumstances, Effect, Fix, Phase},
+    stage::{Objects, Refusal, Stage, Start, run_command},
 };
 
-/// The two twins' common ground, and what the unmoved one has shown so far.
-pub struct Player<'a> {
-    pub copy: Copy<'a>,
+pub struct Move<'a> {
+    pub copy: &'a Copy<'a>,
     pub target: Mode,
-    pub before: Vec<Outcome>,
-    /// Those of `before` that were tried thoroughly.
-    confirmed: BTreeSet<usize>,
 }
 
 #[derive(Default)]
 pub struct Play {
-    /// By the flow's place in the plan.
-    pub changes: BTreeMap<usize, Changes>,
+    pub differences: Differences,
     pub ending: Ending,
     pub node_port_addresses: BTreeMap<Family, NodePortAddresses>,
-}
-
-#[derive(Default)]
-pub struct Changes {
-    /// Of the phases in which it differed.
-    pub outcomes: BTreeMap<Phase, Outcome>,
-    pub causes: Vec<Change>,
 }
 
 /// What served in the last phase.
@@ -55,94 +44,133 @@ pub enum Ending {
     Refused(Vec<String>),
 }
 
-impl<'a> Player<'a> {
-    pub fn new(copy: Copy<'a>, target: Mode) -> Result<Player<'a>, Error> {
-        let before = copy.before.outcomes(copy.plan.flows.iter(), Effort::Glance)?;
-        Ok(Player { copy, target, before, confirmed: BTreeSet::new() })
+type Maps = Vec<(Plane, ServiceMap)>;
+
+impl<'a> Move<'a> {
+    /// kube-proxy starts in one twin while the standby is tried in another. Unless `with_standby`,
+    /// only the end is tried. `None` if one of the fix's commands fails.
+    pub fn play(
+        &self,
+        fix: &Fix,
+        control: &mut Control<'_>,
+        with_standby: bool,
+    ) -> Result<Option<Play>, Error> {
+        let is_a_program =
+            |proxy: &&KubeProxy| proxy.process.as_ref().is_none_or(|process| process.form != Form::Embedded);
+        let mut play = Play::default();
+        let (started, standing_by) = thread::scope(|scope| {
+            let starting =
+                self.proxy().filter(is_a_program).map(|proxy| scope.spawn(|| self.start(proxy, fix)));
+            let standing_by =
+                self.stand_by(fix, with_standby.then_some((&mut *control, &mut play.differences)));
+            (
+                starting.map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))),
+                standing_by,
+            )
+        });
+        let Some(standing_by) = standing_by? else { return Ok(None) };
+        let stage = match started.transpose()? {
+            Some(Ok(stage)) => {
+                play.ending = Ending::KubeProxy;
+                play.node_port_addresses = self.node_port_addresses(&stage)?;
+                stage
+            }
+            other => {
+                play.ending = other
+                    .and_then(Result::err)
+                    .map_or(Ending::StandIn, |Refusal(words)| Ending::Refused(words));
+                let maps = self.stand_in(&fix.settings);
+                self.serve(&standing_by, &maps)?;
+                play.node_port_addresses =
+                    maps.into_iter().map(|(plane, map)| (plane.family, map.node_port_addresses)).collect();
+                standing_by
+            }
+        };
+        control.compare(&stage, Phase::After, &play.node_port_addresses, &mut play.differences)?;
+        Ok(Some(play))
     }
 
-    pub fn proxy(&self) -> Option<&'a KubeProxy> {
+    fn proxy(&self) -> Option<&'a KubeProxy> {
         self.copy.node.observation.proxy()
     }
 
-    /// The settings that would make the target mode masquerade as the running one does.
-    pub fn masquerading(&self) -> Vec<Setting> {
-        let (target, Some(proxy)) = (self.target, self.proxy()) else { return Vec::new() };
-        let (Some(now), Some(next)) = (&proxy.config, proxy.next_config()) else { return Vec::new() };
-        let all = now.settings(proxy.mode).masquerade_all;
-        let section = if target == Mode::Ipvs { Mode::Iptables } else { target };
-        Vec::from_iter(
-            (all != next.settings(target).masquerade_all)
-                .then(|| Setting::new(format!("{section}.masqueradeAll"), all)),
-        )
+    fn involves(&self, mode: Mode) -> bool {
+        self.target == mode || self.copy.services.maps.iter().any(|(plane, _)| plane.mode == mode)
     }
 
     /// `None` if one of the fix's commands fails.
-    pub fn play(&mut self, fix: &Fix) -> Result<Option<Play>, Error> {
-        let (node, mut play) = (self.copy.node, Play::default());
-        let mut stage = Stage::build(&self.copy.image, &self.copy.listeners, node.host_root)?;
-        stage.forget_affinity(node.observation)?;
-        if !fix.commands.is_empty() {
+    fn fixed_stage(&self, fix: &Fix) -> Result<Option<Stage<'a>>, Error> {
+        let stage = self.copy.stage()?;
+        for command in &fix.commands {
             let Some(process) = self.proxy().and_then(|proxy| proxy.process.as_ref()) else {
                 return Ok(None);
             };
-            for command in &fix.commands {
-                if !stage.twin.enter(|twin| run_command(twin, process, command))? {
-                    return Ok(None);
-                }
+            if !stage.twin.enter(|twin| run_command(twin, process, command))? {
+                return Ok(None);
             }
-            self.compare(&stage, Phase::Fixed, &mut play)?;
         }
+        Ok(Some(stage))
+    }
 
+    /// The standby serves in front of the old rules, and then alone.
+    fn stand_by(
+        &self,
+        fix: &Fix,
+        mut judge: Option<(&mut Control<'_>, &mut Differences)>,
+    ) -> Result<Option<Stage<'a>>, Error> {
+        let Some(stage) = self.fixed_stage(fix)? else { return Ok(None) };
+        let mut compare = |phase| {
+            judge
+                .as_mut()
+                .map_or(Ok(()), |(control, found)| control.compare(&stage, phase, &BTreeMap::new(), found))
+        };
+        if !fix.commands.is_empty() {
+            compare(Phase::Fixed)?;
+        }
+        self.serve(&stage, &self.maps())?;
+        compare(Phase::During)?;
+        // Between ipvs and iptables modes, which share chains, the old rules go only once the new are there.
+        if self.involves(Mode::Nftables) {
+            stage.remove(&self.moved(), |owned| owned.standing != Standing::Live)?;
+            compare(Phase::During)?;
+        }
+        Ok(Some(stage))
+    }
+
+    fn maps(&self) -> Maps {
         let mut maps = self.copy.services.maps.clone();
         maps.iter_mut().flat_map(|(_, map)| map.routes.values_mut()).for_each(|route| route.affinity = None);
-        let mut modes = maps.iter().map(|(plane, _)| plane.mode).chain([self.target]);
+        maps
+    }
+
+    fn serve(&self, stage: &Stage<'_>, maps: &Maps) -> Result<(), Error> {
         let options = standby::Options {
-            masquerade_host: modes.clone().any(|mode| mode == Mode::Ipvs),
+            masquerade_host: self.involves(Mode::Ipvs),
             precedence: standby::Precedence::read(&self.copy.assessment),
             ..Default::default()
         };
-        let has_gap = modes.any(|mode| mode == Mode::Nftables);
-        stage.twin.enter(|_| standby::serve(&maps, &options))?;
-        self.compare(&stage, Phase::During, &mut play)?;
+        Ok(stage.twin.enter(|_| standby::serve(maps, &options))?)
+    }
 
-        // Between ipvs and iptables modes, which share chains, the old rules go only once the new are there.
-        let moved = self.moved();
-        let program = self
-            .proxy()
-            .filter(|proxy| proxy.process.as_ref().is_none_or(|process| process.form != Form::Embedded));
-        if has_gap || program.is_some() {
-            stage.remove(&moved, |owned| owned.standing != Standing::Live)?;
+    /// Like nftables mode, the standby accepts nothing on Services' behalf. It only needs that mode's addresses.
+    fn stand_in(&self, settings: &[Setting]) -> Maps {
+        let mut maps = self.maps();
+        let Some(mut next) = self.proxy().and_then(KubeProxy::next_config).cloned() else { return maps };
+        for setting in settings.iter().filter(|setting| setting.path == "nodePortAddresses") {
+            next.node_port_addresses = serde_json::from_value(setting.value.clone()).unwrap_or_default();
         }
-        if has_gap {
-            self.compare(&stage, Phase::During, &mut play)?;
+        for (plane, map) in &mut maps {
+            let own = self
+                .copy
+                .assessment
+                .node_addresses()
+                .into_iter()
+                .filter(|&address| Family::of(address) == plane.family);
+            let answering =
+                own.filter(|&address| next.answers_node_ports(self.target, address, self.copy.node.primary));
+            map.node_port_addresses = NodePortAddresses::Only(answering.collect());
         }
-
-        if let Some(proxy) = program {
-            play.ending = self.start(proxy, &mut stage, &fix.settings)?;
-        }
-        if play.ending == Ending::KubeProxy {
-            stage.forget_affinity(&moved)?;
-            play.node_port_addresses = stage.twin.enter(|twin| {
-                standby::remove()?;
-                let assessment = stage.assess(twin, &moved);
-                let planes = assessment.programmed.iter().filter(|plane| plane.mode == self.target);
-                Ok::<_, Error>(
-                    planes
-                        .map(|&plane| {
-                            (plane.family, routes::settings(&assessment, plane).node_port_addresses)
-                        })
-                        .collect(),
-                )
-            })?;
-        } else {
-            self.stand_in(&mut maps, &fix.settings);
-            play.node_port_addresses =
-                maps.iter().map(|(plane, map)| (plane.family, map.node_port_addresses.clone())).collect();
-            stage.twin.enter(|_| standby::serve(&maps, &options))?;
-        }
-        self.compare(&stage, Phase::After, &mut play)?;
-        Ok(Some(play))
+        maps
     }
 
     /// What a look at kube-proxy would find after the move.
@@ -162,47 +190,35 @@ impl<'a> Player<'a> {
         }))
     }
 
-    fn start(&self, proxy: &KubeProxy, stage: &mut Stage<'_>, settings: &[Setting]) -> Result<Ending, Error> {
+    /// A twin as the target kube-proxy leaves it after its first sync.
+    fn start(&self, proxy: &KubeProxy, fix: &Fix) -> Result<Result<Stage<'a>, Refusal>, Error> {
         let process = proxy.process.as_ref().ok_or(Error::ProxyHidden)?;
         // Settings that we cannot read are for kube-proxy itself to refuse.
         let stored = &proxy.stored.clone().or_else(|| as_given(process)).ok_or(Error::ProxyHidden)?;
-        let Copy { node, services, assessment, listeners, service_ranges, .. } = &self.copy;
-        let hairpins =
-            Family::ALL.map(|family| assessment.snapshot.ipset(&catalogue::ipset_name(family, "LOOP-BACK")));
-        let on_this_node: BTreeSet<IpAddr> = hairpins
-            .iter()
-            .flatten()
-            .flat_map(|set| set.members())
-            .filter_map(|member| member.address)
-            .collect();
-        let told = services.maps.iter().filter_map(|(_, map)| {
-            if let Some(proxyshift_model::PodTraffic::Sources(ranges)) = &map.pods {
-                ranges.first()
-            } else {
-                None
-            }
-        });
-        let pod_ranges =
-            if node.pod_ranges.is_empty() { told.copied().collect() } else { node.pod_ranges.to_vec() };
-        let objects = Objects::new(
-            services,
-            Some(&on_this_node).filter(|_| proxy.mode == Mode::Ipvs),
-            (node.primary, &pod_ranges, service_ranges),
-        );
-        let start = Start { process, stored, mode: self.target, settings, families: services.families() };
-
+        let (Copy { services, assessment, listeners, .. }, moved) = (self.copy, self.moved());
+        let Some(mut stage) = self.fixed_stage(fix)? else { return Ok(Err(Refusal(Vec::new()))) };
+        stage.remove(&moved, |owned| owned.standing != Standing::Live)?;
         stage.listen(&listeners.iter().filter(|one| !one.is_held).copied().collect())?;
-        let (moved, shared) = (self.moved(), &*stage);
-        let has_rules = |twin: &Inside<'_>| {
-            let assessment = shared.assess(twin, &moved);
-            let serves =
-                |plane: &Plane| plane.mode == self.target && !assessment.frontends(*plane).is_empty();
-            start.families.iter().all(|&family| {
-                assessment.programmed.iter().any(|plane| plane.family == family && serves(plane))
-            })
+
+        let start = Start {
+            process,
+            stored,
+            mode: self.target,
+            settings: &fix.settings,
+            families: services.families(),
         };
-        let started = shared.twin.enter(|twin| {
-            let started = start.run(twin, objects, || has_rules(twin))?;
+        let has_rules = |twin: &Inside<'_>| {
+            let now = stage.assess(twin, &moved);
+            let serving = now
+                .programmed
+                .iter()
+                .filter(|plane| plane.mode == self.target && !now.frontends(**plane).is_empty());
+            start.families.iter().all(|&family| serving.clone().any(|plane| plane.family == family))
+        };
+        let started = stage.twin.enter(|twin| {
+            let started = start.run(twin, self.objects(proxy), || has_rules(twin))?;
+            // The node may be in the middle of a handover.
+            standby::remove()?;
             // A handover puts back the virtual servers that kube-proxy wipes at its start.
             let others: Vec<_> =
                 assessment.virtual_servers().filter(|(_, own)| !own).map(|(server, _)| server).collect();
@@ -211,87 +227,41 @@ impl<'a> Player<'a> {
             }
             Ok::<_, Error>(started)
         })?;
-        stage.listen(started.as_ref().unwrap_or(listeners))?;
-        Ok(started.map_or_else(|Refusal(words)| Ending::Refused(words), |_| Ending::KubeProxy))
+        let listeners = match started {
+            Ok(listeners) => listeners,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        stage.listen(&listeners)?;
+        stage.forget_affinity(&moved)?;
+        Ok(Ok(stage))
     }
 
-    /// Like nftables mode, the standby accepts nothing on Services' behalf. It only needs that mode's addresses.
-    fn stand_in(&self, maps: &mut [(Plane, ServiceMap)], settings: &[Setting]) {
-        let Some(mut next) = self.proxy().and_then(KubeProxy::next_config).cloned() else { return };
-        for setting in settings.iter().filter(|setting| setting.path == "nodePortAddresses") {
-            next.node_port_addresses = serde_json::from_value(setting.value.clone()).unwrap_or_default();
-        }
-        for (plane, map) in maps {
-            let own = self
-                .copy
-                .assessment
-                .node_addresses()
-                .into_iter()
-                .filter(|&address| Family::of(address) == plane.family);
-            let answering =
-                own.filter(|&address| next.answers_node_ports(self.target, address, self.copy.node.primary));
-            map.node_port_addresses = NodePortAddresses::Only(answering.collect());
-        }
+    fn objects(&self, proxy: &KubeProxy) -> Objects {
+        let Copy { node, services, assessment, service_ranges, .. } = self.copy;
+        // ipvs mode lists the node's own endpoints, so as to masquerade those that call themselves.
+        let hairpins =
+            Family::ALL.map(|family| assessment.snapshot.ipset(&catalogue::ipset_name(family, "LOOP-BACK")));
+        let on_this_node: BTreeSet<IpAddr> =
+            hairpins.iter().flatten().flat_map(|set| set.members()).filter_map(|one| one.address).collect();
+        let pod_ranges = if node.pod_ranges.is_empty() {
+            services.pod_ranges().collect()
+        } else {
+            node.pod_ranges.to_vec()
+        };
+        Objects::new(
+            services,
+            Some(&on_this_node).filter(|_| proxy.mode == Mode::Ipvs),
+            (node.primary, &pod_ranges, service_ranges),
+        )
     }
 
-    /// A glance finds what may differ. Only what still does after a thorough look at both sides counts.
-    pub fn compare(&mut self, stage: &Stage<'_>, phase: Phase, play: &mut Play) -> Result<(), Error> {
-        let masquerading_differs = !self.masquerading().is_empty();
-        let Player { copy, before, confirmed, target } = self;
-        let flows = &copy.plan.flows;
-        let glances = stage.outcomes(flows.iter(), Effort::Glance)?;
-        let doubtful: Vec<usize> =
-            (0..flows.len()).filter(|&index| glances[index] != before[index]).collect();
-        let fresh: Vec<usize> = doubtful.iter().copied().filter(|&index| confirmed.insert(index)).collect();
-        let thoroughly = |stage: &Stage<'_>, indexes: &[usize]| match indexes {
-            [] => Ok(Vec::new()),
-            _ => stage.outcomes(indexes.iter().map(|&index| &flows[index]), Effort::Thorough),
-        };
-        fresh
-            .iter()
-            .zip(thoroughly(&copy.before, &fresh)?)
-            .for_each(|(&index, outcome)| before[index] = outcome);
-
-        let has_multipath = copy.image.network.routes.iter().any(|route| route.is_multipath);
-        let outcomes = thoroughly(stage, &doubtful)?;
-        let changed = doubtful.into_iter().zip(&outcomes).filter_map(|(index, outcome)| {
-            let effect = Effect::between(&before[index], outcome, has_multipath)?;
-            Some((index, outcome, effect, effect.witnesses(&before[index], outcome)?))
-        });
-        let changed: Vec<_> = changed.collect();
-        if changed.is_empty() {
-            return Ok(());
-        }
-        let (old, new): (Vec<(&Flow, _)>, Vec<_>) = changed
-            .iter()
-            .map(|&(index, _, _, (old, new))| ((&flows[index], old), (&flows[index], new)))
-            .unzip();
-        let traces = copy.before.trace(&old)?.into_iter().zip(stage.trace(&new)?);
-
-        let changes_sides = |address: IpAddr| {
-            let old =
-                copy.services.map(Family::of(address)).map(|map| map.node_port_addresses.include(address));
-            let new = play
-                .node_port_addresses
-                .get(&Family::of(address))
-                .map(|addresses| addresses.include(address));
-            old.zip(new).is_some_and(|(old, new)| old != new)
-        };
-        let circumstances = Circumstances {
-            services: &copy.services,
-            target: *target,
-            service_ranges: &copy.service_ranges,
-            masquerading_differs,
-            changes_sides: &changes_sides,
-        };
-        for ((index, outcome, effect, _), (old, new)) in changed.into_iter().zip(traces) {
-            let (cause, rule) = circumstances.explain(&flows[index], effect, &before[index], [&old, &new]);
-            let changes = play.changes.entry(index).or_default();
-            // What lasts says more than what passes.
-            changes.causes.retain(|earlier| earlier.cause != cause);
-            changes.outcomes.insert(phase, outcome.clone());
-            changes.causes.push(Change { phase, effect, cause, outcome: outcome.clone(), rule });
-        }
-        Ok(())
+    fn node_port_addresses(&self, stage: &Stage<'_>) -> Result<BTreeMap<Family, NodePortAddresses>, Error> {
+        stage.twin.enter(|twin| {
+            let assessment = stage.assess(twin, &self.moved());
+            let planes = assessment.programmed.iter().filter(|plane| plane.mode == self.target);
+            Ok(planes
+                .map(|&plane| (plane.family, routes::settings(&assessment, plane).node_port_addresses))
+                .collect())
+        })
     }
 }

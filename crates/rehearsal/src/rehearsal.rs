@@ -1,14 +1,18 @@
 //! One whole rehearsal: the move, and then the move again with each fix.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::discriminant,
+};
 
 use proxyshift_model::{Family, Mode, NodePortAddresses, counted};
 use serde::Serialize;
 
 use crate::{
-    AskedFlow, Cause, Change, Ending, Error, Fix, Flow, Gap, GapKind, Node, Origin, Outcome, Phase, Target,
+    AskedFlow, Cause, Change, Ending, Error, Fix, Flow, Gap, GapKind, Node, Origin, Outcome, Phase,
+    control::{Control, Difference},
     copy::Copy,
-    play::{Play, Player},
+    play::{Move, Play},
     verdict::candidates,
 };
 
@@ -42,18 +46,25 @@ pub fn rehearse(
     asked: &[AskedFlow],
     wants_fix: &dyn Fn(&Flow, &Change) -> bool,
 ) -> Result<Rehearsal, Error> {
-    let mut player = Player::new(Copy::make(node, asked, node.observation.proxy().is_none())?, target)?;
-    let unreproduced = drop_stale_flows(&mut player);
-    let play = player.play(&Fix::default())?.unwrap_or_default();
-    let fixes = find_fixes(&mut player, &play, wants_fix)?;
+    let copy = Copy::make(node, asked, node.observation.proxy().is_none())?;
+    if let Some(rule) = &copy.services.puzzle {
+        return Err(Error::NotUnderstood(rule.clone()));
+    }
+    let (the_move, mut control) = (Move { copy: &copy, target }, Control::new(&copy, target)?);
+    let play = the_move.play(&Fix::default(), &mut control, true)?.unwrap_or_default();
+    let fixes = find_fixes(&the_move, &mut control, &play, wants_fix)?;
 
-    let Player { copy, before, .. } = player;
-    let mut not_rehearsed = copy.gaps;
+    let Control { flows, before, .. } = control;
+    let unanswered = flows
+        .iter()
+        .zip(&before)
+        .filter(|(flow, outcome)| flow.origin == Origin::Tracked && !outcome.is_answered());
+    let unreproduced = unanswered.map(|(flow, _)| flow.to_string());
+    let mut not_rehearsed = copy.gaps.clone();
     let (sampled, all) = (copy.plan.frontends.len(), copy.frontends);
     let by_sample = [
         (sampled < all).then(|| format!("{sampled} of {all} stand for the others of their kinds")),
         (copy.plan.left_out > 0).then(|| format!("{} did not fit", counted(copy.plan.left_out, "flow"))),
-        copy.services.puzzle.map(|rule| format!("this is not understood: {rule}")),
     ];
     not_rehearsed.extend(Gap::at(GapKind::Sample, "some Service addresses", by_sample.into_iter().flatten()));
     not_rehearsed.extend(Gap::at(
@@ -74,70 +85,55 @@ pub fn rehearse(
     }
     not_rehearsed.sort_by_key(|gap| gap.kind);
 
-    let Play { mut changes, ending, node_port_addresses } = play;
+    let Play { mut differences, ending, node_port_addresses } = play;
     let tried = |(index, (flow, before)): (usize, (Flow, Outcome))| {
-        let changes = changes.remove(&index).unwrap_or_default();
-        let [during, after] = [Phase::During, Phase::After]
-            .map(|phase| changes.outcomes.get(&phase).unwrap_or(&before).clone());
-        Tried { flow, before, during, after, changed: !changes.causes.is_empty(), changes: changes.causes }
+        let Difference { outcomes, changes } = differences.remove(&index).unwrap_or_default();
+        let [during, after] =
+            [Phase::During, Phase::After].map(|phase| outcomes.get(&phase).unwrap_or(&before).clone());
+        Tried { flow, before, during, after, changed: !changes.is_empty(), changes }
     };
-    let flows = copy.plan.flows.into_iter().zip(before).enumerate().map(tried).collect();
+    let flows = flows.into_iter().zip(before).enumerate().map(tried).collect();
     Ok(Rehearsal { flows, fixes, not_rehearsed, ending, node_port_addresses })
 }
 
-/// A tracked connection may have outlived its Service. Names the others that the twin does not answer.
-fn drop_stale_flows(player: &mut Player<'_>) -> Vec<String> {
-    let (copy, before) = (&mut player.copy, std::mem::take(&mut player.before));
-    let is_stale = |flow: &Flow, outcome: &Outcome| {
-        let is_translated = outcome.backends().iter().any(|backend| *backend != flow.destination);
-        flow.target == Target::Other && copy.translated.contains(flow) && !is_translated
-    };
-    let both = std::mem::take(&mut copy.plan.flows).into_iter().zip(before);
-    (copy.plan.flows, player.before) = both.filter(|(flow, outcome)| !is_stale(flow, outcome)).unzip();
-    let both = copy.plan.flows.iter().zip(&player.before);
-    both.filter(|(flow, outcome)| flow.origin == Origin::Tracked && !outcome.is_answered())
-        .map(|(flow, _)| flow.to_string())
-        .collect()
-}
-
 fn find_fixes(
-    player: &mut Player<'_>,
+    the_move: &Move<'_>,
+    control: &mut Control<'_>,
     play: &Play,
     wants_fix: &dyn Fn(&Flow, &Change) -> bool,
 ) -> Result<BTreeMap<Cause, Fix>, Error> {
-    let flows = player.copy.plan.flows.clone();
-    let changes =
-        || play.changes.iter().flat_map(|(&index, all)| all.causes.iter().map(move |change| (index, change)));
+    fn changes(play: &Play) -> impl Iterator<Item = (usize, &Change)> {
+        play.differences
+            .iter()
+            .flat_map(|(&index, one)| one.changes.iter().map(move |change| (index, change)))
+    }
     let marks = |play: &Play| {
-        let all = play.changes.iter().flat_map(|(&index, all)| {
-            all.causes.iter().map(move |change| (index, change.cause, change.effect))
-        });
-        BTreeSet::from_iter(all.filter(|(_, cause, _)| *cause != Cause::Mode))
+        let grave = changes(play).filter(|(_, change)| change.cause != Cause::Mode);
+        BTreeSet::from_iter(grave.map(|(index, change)| (index, change.cause, change.effect)))
     };
-    let wanted = BTreeSet::from_iter(
-        changes().filter(|(index, change)| wants_fix(&flows[*index], change)).map(|(_, change)| change.cause),
-    );
+    let (flows, copy) = (control.flows.clone(), the_move.copy);
+    let wanted = changes(play)
+        .filter(|(index, change)| wants_fix(&flows[*index], change))
+        .map(|(_, change)| change.cause);
     let (mut fixes, mut so_far, mut left) = (BTreeMap::new(), Fix::default(), marks(play));
-    for cause in wanted {
-        let own: Vec<_> = changes()
+    for cause in BTreeSet::from_iter(wanted) {
+        let own: Vec<_> = changes(play)
             .filter(|(_, change)| change.cause == cause)
             .map(|(index, change)| (&flows[index], change))
             .collect();
-        let in_force = player.proxy().and_then(|proxy| proxy.config.as_ref());
-        let ground = (&player.copy.assessment.snapshot, &player.copy.services);
-        for fix in candidates(cause, &own, ground, (in_force, &player.masquerading())) {
+        let in_force = copy.node.observation.proxy().and_then(|proxy| proxy.config.as_ref());
+        let ground = (&copy.assessment.snapshot, &copy.services);
+        for fix in candidates(cause, &own, ground, (in_force, copy.node.masquerading_for(the_move.target))) {
             let together = Fix {
                 commands: [&so_far.commands[..], &fix.commands].concat(),
                 settings: [&so_far.settings[..], &fix.settings].concat(),
             };
-            let Some(trial) = player.play(&together)? else { continue };
+            // Settings change nothing before kube-proxy starts.
+            let Some(trial) = the_move.play(&together, control, !fix.commands.is_empty())? else { continue };
             let after = marks(&trial);
-            let acts_at_once = trial.changes.values().any(|all| all.outcomes.contains_key(&Phase::Fixed));
+            let acts_at_once = trial.differences.values().any(|one| one.outcomes.contains_key(&Phase::Fixed));
             let cures = after.iter().all(|mark| mark.1 != cause && left.contains(mark));
-            if cures
-                && !acts_at_once
-                && std::mem::discriminant(&trial.ending) == std::mem::discriminant(&play.ending)
-            {
+            if cures && !acts_at_once && discriminant(&trial.ending) == discriminant(&play.ending) {
                 (so_far, left) = (together, after);
                 fixes.insert(cause, fix);
                 break;

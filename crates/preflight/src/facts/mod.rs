@@ -10,7 +10,7 @@ use std::{net::IpAddr, path::Path, sync::Arc};
 pub(crate) use features::Trial;
 use proxyshift_dataplane::{Assessment, Plane};
 use proxyshift_model::{KubeProxy, Mode, Observation};
-use proxyshift_rehearsal::{Cause, Rehearsal};
+use proxyshift_rehearsal::{Cause, Error, Rehearsal};
 pub use rehearsed::{Rehearsed, Rehearsing};
 
 use self::{
@@ -68,6 +68,12 @@ impl Facts {
     pub fn kept_node_port_addresses(&self) -> Vec<IpAddr> {
         let NodePorts { addresses, dark, .. } = &self.traffic.node_ports;
         addresses.difference(dark).copied().filter(|address| !address.is_loopback()).collect()
+    }
+
+    /// Why there can be no standby, if the rehearsal has found that out.
+    pub fn why_not_copied(&self) -> Option<String> {
+        let error = self.rehearsed.as_ref()?.result.as_ref().err()?;
+        matches!(error, Error::NotUnderstood(_)).then(|| error.to_string())
     }
 
     pub fn into_assessment(self) -> Assessment {

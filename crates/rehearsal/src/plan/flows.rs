@@ -53,8 +53,9 @@ pub struct Plan {
 /// One family's clients, and the node's addresses that they use.
 struct Cast {
     family: Family,
-    /// The first outside client, the first pod and the host.
-    leads: Vec<Client>,
+    /// The first outside client, and the first pod. The host stands in for either.
+    outsider: Client,
+    insider: Client,
     usual: Vec<Client>,
     named: Vec<Client>,
     outward: Vec<IpAddr>,
@@ -124,7 +125,21 @@ impl Ground<'_> {
                         self.call_services(&mut plan, cast, &cast.named, &sample.singled_out);
                         self.call_others(&mut plan, cast, &cast.named);
                     }
-                    _ => self.call_services(&mut plan, cast, &cast.leads, &sample.others),
+                    _ => {
+                        for &frontend in &sample.others {
+                            let is_internal = self.services.target(frontend) == Target::ClusterIp;
+                            self.call_services(
+                                &mut plan,
+                                cast,
+                                std::slice::from_ref(if is_internal {
+                                    &cast.insider
+                                } else {
+                                    &cast.outsider
+                                }),
+                                &[frontend],
+                            );
+                        }
+                    }
                 }
             }
         }
@@ -157,8 +172,8 @@ impl Ground<'_> {
             });
         let usual = [topology.outside_clients(family), pods, vec![Client::HOST]].concat();
         let lead = |kind| usual.iter().find(|client| client.kind == kind).cloned();
-        let leads =
-            [ClientKind::Outside, ClientKind::Pod, ClientKind::Host].into_iter().filter_map(lead).collect();
+        let [outsider, insider] =
+            [ClientKind::Outside, ClientKind::Pod].map(|kind| lead(kind).unwrap_or(Client::HOST));
 
         let allowed = routes.flat_map(|route| route.allowed_sources.iter().flatten().take(4));
         let [first, more] = &self.named.sources;
@@ -191,7 +206,7 @@ impl Ground<'_> {
         let mut outward = topology.outward_addresses(family);
         outward.sort_by_key(|address| !self.primary.contains(address));
         outward.truncate(MOST_ADDRESSES);
-        Cast { family, leads, usual, named, outward }
+        Cast { family, outsider, insider, usual, named, outward }
     }
 
     fn call(&self, plan: &mut Plan, client: &Client, destinations: impl IntoIterator<Item = Destination>) {
@@ -232,8 +247,12 @@ impl Ground<'_> {
         let node_ports = frontends.iter().filter(|one| one.family() == cast.family && one.ip().is_none());
         let ports =
             node_ports.map(|one| (one.protocol, one.port)).chain(self.health_checks(cast.family).take(1));
-        for ((protocol, port), client) in ports.zip(std::iter::repeat(&cast.leads[0])) {
-            self.call(plan, client, cast.outward.iter().map(|&address| (protocol, (address, port).into())));
+        for (protocol, port) in ports {
+            self.call(
+                plan,
+                &cast.outsider,
+                cast.outward.iter().map(|&address| (protocol, (address, port).into())),
+            );
         }
     }
 

@@ -5,8 +5,9 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Plane, routes};
-use proxyshift_model::{Family, Frontend, Protocol, Route, ServiceMap};
+use proxyshift_model::{Family, Frontend, PodTraffic, Protocol, Route, ServiceMap};
 
 use crate::{Error, Target};
 
@@ -45,6 +46,14 @@ impl Services {
 
     pub fn families(&self) -> Vec<Family> {
         self.maps.iter().map(|(plane, _)| plane.family).collect()
+    }
+
+    /// The sources that the rules take for pods'.
+    pub fn pod_ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.maps.iter().flat_map(|(_, map)| match &map.pods {
+            Some(PodTraffic::Sources(ranges)) => ranges.clone(),
+            _ => Vec::new(),
+        })
     }
 
     pub fn routes(&self) -> impl Iterator<Item = (&Frontend, &Route)> + Clone {

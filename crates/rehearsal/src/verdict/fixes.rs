@@ -29,7 +29,7 @@ pub fn candidates(
     cause: Cause,
     changes: &[(&Flow, &Change)],
     (snapshot, services): (&Snapshot, &Services),
-    (in_force, masquerading): (Option<&ProxyConfig>, &[Setting]),
+    (in_force, masquerading): (Option<&ProxyConfig>, Option<Setting>),
 ) -> Vec<Fix> {
     let closed = || changes.iter().filter(|(_, change)| change.effect == Effect::Closes);
     let firewalls: BTreeSet<(&TableId, &str)> = closed()
@@ -78,7 +78,7 @@ pub fn candidates(
             let commands: Option<BTreeSet<_>> = changes.iter().map(ahead).collect();
             vec![commands.map(|commands| Fix { commands: commands.into_iter().collect(), ..Fix::default() })]
         }
-        Cause::Masquerade => vec![with(masquerading.to_vec())],
+        Cause::Masquerade => vec![with(masquerading.into_iter().collect())],
         Cause::NodePortAddresses if closed().next().is_some() => {
             let listed =
                 in_force.map(|config| config.node_port_addresses.clone()).filter(|listed| !listed.is_empty());
