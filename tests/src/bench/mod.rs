@@ -1,6 +1,7 @@
 //! `cargo lab bench`: proxyshift and the stock tool, side by side on the same state.
 
 mod agent;
+mod check;
 mod connections;
 mod cost;
 mod fleet;
@@ -23,7 +24,7 @@ use stage::{Rules, Stage};
 #[derive(clap::Args)]
 pub struct Bench {
     /// What to measure
-    #[arg(value_enum, default_values = ["tools", "handover", "standby"])]
+    #[arg(value_enum, default_values = ["tools", "check", "handover", "standby"])]
     parts: Vec<Part>,
     /// How many Services, each with 5 endpoints
     #[arg(long, value_delimiter = ',', default_value = "100,1000", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=12_000))]
@@ -35,8 +36,10 @@ pub struct Bench {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Part {
-    /// inspect, check and cleanup
+    /// inspect and cleanup
     Tools,
+    /// check, with its rehearsal
+    Check,
     /// Connections lost between iptables and nftables modes
     Handover,
     /// Connections lost in leaving ipvs mode
@@ -71,6 +74,7 @@ impl Bench {
             for part in &self.parts {
                 match part {
                     Part::Tools => tools::compare(&stage, runs),
+                    Part::Check => check::measure(&stage, runs),
                     Part::Handover => handover::compare(&stage),
                     Part::Standby => handover::standby(&stage, runs),
                     Part::Connections => connections::compare(&stage),

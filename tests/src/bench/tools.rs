@@ -32,9 +32,6 @@ pub(super) fn compare(stage: &Stage, runs: usize) {
             (stage.load(rules), if rules == Rules::Nftables { "nft list ruleset" } else { "iptables-save" });
         let listing = Some(Cost::median(runs, || Cost::of(&node, lister)));
         row("inspect", Cost::median(runs, || ours(&node, "inspect")), lister, listing);
-        if stage.proxy_pid().is_some() {
-            row("check", Cost::median(runs, || ours(&node, "check")), lister, listing);
-        }
 
         // The rules are written anew for each run: their order decides what the stock tools cost.
         let (runs, mut is_loaded) = (if stage.is_large() { 1 } else { runs }, true);

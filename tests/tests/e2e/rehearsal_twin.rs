@@ -103,6 +103,8 @@ fn the_twin_holds_every_kind_of_rule_and_route() {
         ("forward-policy", "pass", with_set("10.99.0.0/24")),
         ("forward-policy", "block", "ip link add v up type veth; ip route add default dev v table 9; ip rule add from 198.18.5.0/24 table 9
             iptables -A FORWARD -o v -j DROP".into()),
+        ("forward-policy", "block", "ip link add v up type veth; ip link set veth0 up; ip route add 198.18.9.1 dev v
+            ip route add 198.18.5.0/24 via 198.18.9.1; ip route delete 198.18.9.1; iptables -A FORWARD -o v -j DROP".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --syn -j REJECT".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --dport 32000 -j ACCEPT; iptables -A INPUT -j REJECT".into()),
         ("input-policy", "pass", "iptables -A INPUT -p tcp -m multiport --dports 22,32000:32001 -j ACCEPT; iptables -A INPUT -i lo -j ACCEPT

@@ -11,17 +11,15 @@ use proxyshift_model::{Family, Frontend, Protocol};
 
 use super::{
     Named, Services, Topology,
-    prefixes::{Prefixes, hosts, is_routable},
-    sample::{Sample, sample},
+    clients::Cast,
+    prefixes::{hosts, is_routable},
+    sample::sample,
     topology::{Role, far_away},
 };
 use crate::{AskedFlow, Client, ClientKind, Error, Flow, Origin, Target};
 
 /// The flows' backends, added up. A twin tries each a few times.
 const BUDGET: usize = 12_000;
-const MOST_NAMED_CLIENTS: usize = 24;
-const MOST_NAMED_PODS: usize = 6;
-const MOST_ADDRESSES: usize = 32;
 const MOST_HEALTH_CHECKS: usize = 32;
 /// Of each sort: listeners, routed networks, and what other programs translate.
 const MOST_DESTINATIONS: usize = 24;
@@ -48,17 +46,6 @@ pub struct Plan {
     pub left_out: usize,
     seen: BTreeSet<(Client, Protocol, SocketAddr)>,
     spent: usize,
-}
-
-/// One family's clients, and the node's addresses that they use.
-struct Cast {
-    family: Family,
-    /// The first outside client, and the first pod. The host stands in for either.
-    outsider: Client,
-    insider: Client,
-    usual: Vec<Client>,
-    named: Vec<Client>,
-    outward: Vec<IpAddr>,
 }
 
 type Destination = (Protocol, SocketAddr);
@@ -109,104 +96,28 @@ impl Ground<'_> {
         };
         let casts: Vec<Cast> =
             Family::ALL.into_iter().filter(in_use).map(|family| self.cast(family, &sample)).collect();
-        for round in 0..5 {
-            for cast in &casts {
-                match round {
-                    0 => {
-                        self.call_services(&mut plan, cast, &cast.usual, &sample.kinds);
-                        self.call_each_address(&mut plan, cast, &sample.kinds);
-                        self.call_health_checks(&mut plan, cast, &cast.usual);
-                    }
-                    1 => self.call_others(&mut plan, cast, &cast.usual),
-                    2 => self.call_services(&mut plan, cast, &cast.usual, &sample.singled_out),
-                    3 => {
-                        self.call_services(&mut plan, cast, &cast.named, &sample.kinds);
-                        self.call_health_checks(&mut plan, cast, &cast.named);
-                        self.call_services(&mut plan, cast, &cast.named, &sample.singled_out);
-                        self.call_others(&mut plan, cast, &cast.named);
-                    }
-                    _ => {
-                        for &frontend in &sample.others {
-                            let is_internal = self.services.target(frontend) == Target::ClusterIp;
-                            self.call_services(
-                                &mut plan,
-                                cast,
-                                std::slice::from_ref(if is_internal {
-                                    &cast.insider
-                                } else {
-                                    &cast.outsider
-                                }),
-                                &[frontend],
-                            );
-                        }
-                    }
-                }
+        // Each round is for both families, so that neither uses up the budget.
+        for cast in &casts {
+            self.call_services(&mut plan, cast, &cast.usual, &sample.kinds);
+            self.call_each_address(&mut plan, cast, &sample.kinds);
+            self.call_health_checks(&mut plan, cast, &cast.usual);
+        }
+        casts.iter().for_each(|cast| self.call_others(&mut plan, cast, &cast.usual));
+        casts.iter().for_each(|cast| self.call_services(&mut plan, cast, &cast.usual, &sample.singled_out));
+        for cast in &casts {
+            self.call_services(&mut plan, cast, &cast.named, &sample.kinds);
+            self.call_health_checks(&mut plan, cast, &cast.named);
+            self.call_services(&mut plan, cast, &cast.named, &sample.singled_out);
+            self.call_others(&mut plan, cast, &cast.named);
+        }
+        for cast in &casts {
+            for &frontend in &sample.others {
+                let is_internal = self.services.target(frontend) == Target::ClusterIp;
+                let client = if is_internal { &cast.insider } else { &cast.outsider };
+                self.call_services(&mut plan, cast, std::slice::from_ref(client), &[frontend]);
             }
         }
         plan
-    }
-
-    fn cast(&self, family: Family, sample: &Sample) -> Cast {
-        let topology = self.topology;
-        let routes = sample
-            .kinds
-            .iter()
-            .filter(|one| one.family() == family)
-            .filter_map(|&one| self.services.route(one));
-        let backends =
-            BTreeSet::from_iter(routes.clone().flat_map(|route| route.backends()).map(|one| one.ip()));
-        let calling_themselves = backends.iter().filter_map(|&address| topology.client_at(address));
-        let pods = topology
-            .pods(Role::Pods, family)
-            .chain(topology.pods(Role::Tunnel, family))
-            .chain(calling_themselves);
-        let mut sorts = BTreeSet::new();
-        let (pods, other_pods): (Vec<_>, Vec<_>) =
-            pods.filter(|pod| matches!(pod.kind, ClientKind::Pod | ClientKind::RemotePod)).partition(|pod| {
-                let stem: String = pod.link.iter().flat_map(|name| name.chars()).take(3).collect();
-                sorts.insert((
-                    pod.kind,
-                    stem,
-                    pod.kind == ClientKind::Pod && pod.address.is_some_and(|one| backends.contains(&one)),
-                ))
-            });
-        let usual = [topology.outside_clients(family), pods, vec![Client::HOST]].concat();
-        let lead = |kind| usual.iter().find(|client| client.kind == kind).cloned();
-        let [outsider, insider] =
-            [ClientKind::Outside, ClientKind::Pod].map(|kind| lead(kind).unwrap_or(Client::HOST));
-
-        let allowed = routes.flat_map(|route| route.allowed_sources.iter().flatten().take(4));
-        let [first, more] = &self.named.sources;
-        let sources: Vec<IpNet> = first
-            .iter()
-            .chain(allowed)
-            .chain(&topology.network.routed_sources)
-            .chain(more)
-            .copied()
-            .collect();
-        let narrowest = Prefixes::new(sources.iter().map(|&network| (network, ())));
-        let narrowest = |address| narrowest.find(address).map(|(network, _)| network);
-        let mut covered = BTreeSet::from_iter(usual.iter().filter_map(|client| narrowest(client.address?)));
-        let services = BTreeSet::from_iter(self.services.routes().filter_map(|(frontend, _)| frontend.ip()));
-        let within = |network: &IpNet| {
-            let can_call = |&address: &IpAddr| {
-                !services.contains(&address)
-                    && topology.way_to(address).is_some_and(|(_, role)| role != Role::Guests)
-            };
-            let address = hosts(*network)
-                .filter(can_call)
-                .find(|&address| narrowest(address) == Some(network.trunc()))?;
-            topology.client_at(address).filter(|_| covered.insert(network.trunc()))
-        };
-        let of_family = sources.iter().filter(|network| Family::of(network.addr()) == family);
-        let mut named: Vec<Client> = of_family.filter_map(within).take(MOST_NAMED_CLIENTS).collect();
-        let is_named = |pod: &Client| pod.link.as_ref().is_some_and(|link| self.named.links.contains(link));
-        named.extend(other_pods.into_iter().filter(is_named).take(MOST_NAMED_PODS));
-
-        let mut outward = topology.outward_addresses(family);
-        outward.sort_by_key(|address| !self.primary.contains(address));
-        outward.truncate(MOST_ADDRESSES);
-        Cast { family, outsider, insider, usual, named, outward }
     }
 
     fn call(&self, plan: &mut Plan, client: &Client, destinations: impl IntoIterator<Item = Destination>) {

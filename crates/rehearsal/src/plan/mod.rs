@@ -1,5 +1,6 @@
 //! Decides which flows to try. Apart from reading its inputs, all here is pure.
 
+mod clients;
 mod flows;
 mod named;
 mod prefixes;
