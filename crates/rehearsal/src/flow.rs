@@ -24,6 +24,9 @@ pub struct Flow {
     /// How many backends it may be balanced over.
     #[serde(skip)]
     pub(crate) backends: usize,
+    /// Few networks have such a client, and this node shows none.
+    #[serde(skip)]
+    pub is_unlikely: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -194,7 +197,15 @@ impl FromStr for AskedFlow {
     type Err = InvalidFlow;
 
     fn from_str(text: &str) -> Result<AskedFlow, InvalidFlow> {
-        let parts: Vec<&str> = text.split(',').map(str::trim).collect();
+        let mut parts: Vec<&str> = text.split(',').map(str::trim).collect();
+        // The table of flows writes ADDRESS:PORT, and that is what people paste.
+        if let Some((address, port)) = parts
+            .last()
+            .and_then(|last| last.rsplit_once(':'))
+            .filter(|(address, _)| address.ends_with(']') || !address.contains(':'))
+        {
+            parts.splice(parts.len() - 1.., [address, port]);
+        }
         let (link, source, destination, port) = match parts[..] {
             [link, source, destination, port] => (Some(link.to_owned()), source, destination, port),
             [source, destination, port] => (None, source, destination, port),
@@ -233,7 +244,9 @@ mod tests {
             (clean.protocol, clean.destination.port(), clean.link.as_deref()),
             (Protocol::Udp, 53, Some("eth0"))
         );
-        assert_eq!(" eth0, FD00::1 , [fd00:96::10], 53 / UDP\r".parse(), Ok(clean));
+        assert_eq!(" eth0, FD00::1 , [fd00:96::10], 53 / UDP\r".parse(), Ok(clean.clone()));
+        assert_eq!("eth0,fd00::1,[fd00:96::10]:53/udp".parse(), Ok(clean));
+        assert_eq!("host,10.96.0.1:443".parse::<AskedFlow>(), "host,10.96.0.1,443".parse());
         assert_eq!("Host,10.96.0.1,443".parse::<AskedFlow>().unwrap().source, None);
         for (text, cause) in [
             ("10.96.0.1:443", "a flow is"),

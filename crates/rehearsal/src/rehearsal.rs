@@ -9,7 +9,7 @@ use proxyshift_model::{Family, Mode, NodePortAddresses, counted};
 use serde::Serialize;
 
 use crate::{
-    AskedFlow, Cause, Change, Ending, Error, Fix, Flow, Gap, GapKind, Node, Origin, Outcome, Phase,
+    AskedFlow, Cause, Change, Effect, Ending, Error, Fix, Flow, Gap, GapKind, Node, Origin, Outcome, Phase,
     control::{Control, Difference},
     copy::Copy,
     play::{Move, Play},
@@ -62,11 +62,15 @@ pub fn rehearse(
     let unreproduced = unanswered.map(|(flow, _)| flow.to_string());
     let mut not_rehearsed = copy.gaps.clone();
     let (sampled, all) = (copy.plan.frontends.len(), copy.frontends);
-    let by_sample = [
-        (sampled < all).then(|| format!("{sampled} of {all} stand for the others of their kinds")),
-        (copy.plan.left_out > 0).then(|| format!("{} did not fit", counted(copy.plan.left_out, "flow"))),
-    ];
-    not_rehearsed.extend(Gap::at(GapKind::Sample, "some Service addresses", by_sample.into_iter().flatten()));
+    let sample = (sampled < all).then(|| format!("{sampled} of {all} stand for the others of their kinds"));
+    not_rehearsed.extend(Gap::at(GapKind::Sample, "some Service addresses", sample));
+    let left_out = copy.plan.left_out.iter().map(|(what, &count)| counted(count, what));
+    not_rehearsed.extend(Gap::at(GapKind::Sample, "what did not fit", left_out));
+    not_rehearsed.extend(Gap::at(
+        GapKind::Routes,
+        "routes that cannot be copied",
+        copy.before.twin.missing_routes.clone(),
+    ));
     not_rehearsed.extend(Gap::at(
         GapKind::Unreproduced,
         "tracked connections that the twin does not answer",
@@ -90,7 +94,11 @@ pub fn rehearse(
         let Difference { outcomes, changes } = differences.remove(&index).unwrap_or_default();
         let [during, after] =
             [Phase::During, Phase::After].map(|phase| outcomes.get(&phase).unwrap_or(&before).clone());
-        Tried { flow, before, during, after, changed: !changes.is_empty(), changes }
+        // Nobody gains or loses an answer by another kind of refusal.
+        let changed = changes
+            .iter()
+            .any(|change| change.effect != Effect::OtherRefusal || flow.origin == Origin::Asked);
+        Tried { flow, before, during, after, changed, changes }
     };
     let flows = flows.into_iter().zip(before).enumerate().map(tried).collect();
     Ok(Rehearsal { flows, fixes, not_rehearsed, ending, node_port_addresses })

@@ -18,6 +18,7 @@ use crate::{
 
 /// Ahead of kube-proxy, and of neighbours' hostPort and connmark rules.
 const DESTINATION_NAT: i32 = -105;
+const BEFORE_MANGLE: i32 = -155;
 
 pub(crate) fn write(
     table: &mut TableWriter<'_>,
@@ -91,6 +92,9 @@ fn masquerade(
             .when(Test::CtState(CtStates::DNAT))
             .when(Test::InSet(Lookup { set: "hairpins".into(), key: hairpin.to_vec() }))
     };
+    // kube-proxy marks them as it translates, and a forwarding firewall may admit them by that mark.
+    let early = [mark_hairpins.clone().when(Test::CtState(CtStates::NEW))];
+    table.chain("forward-hairpins", base(ChainKind::Filter, Hook::Forward, BEFORE_MANGLE), &early)?;
     let masquerade = Rule {
         effects: vec![Effect::SetMark { keep: !mark, flip: 0 }],
         ..Rule::doing(Action::Masquerade).when(Test::Mark { value: mark, mask: mark })

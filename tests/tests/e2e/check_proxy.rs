@@ -138,7 +138,7 @@ fn what_only_ipvs_mode_does_is_seen() {
     lab.start_proxy(Proxy::mode("ipvs"));
     assert!(lab.ext.ask(tcp("192.168.60.10:30080").timeout(Duration::from_secs(10))).answered());
     let report = check(&lab, "nftables");
-    let evidence = expect(&report, "config-carry-over", "warn")["evidence"].to_string();
+    let evidence = expect(&report, "config-carry-over", "block")["evidence"].to_string();
     assert!(evidence.contains(":30081") && !evidence.contains(":30080"), "{evidence}");
     expect(&report, "nodeport-addresses", "block");
     expect(&report, "localhost-nodeports", "pass");

@@ -157,13 +157,14 @@ fn a_set_that_a_neighbour_uses_stays() {
 #[ignore = "needs root"]
 fn accept_chains_stay_hooked_only_while_a_drop_depends_on_them() {
     let forward = ["jump KUBE-FORWARD", "chain KUBE-FORWARD", "nfacct ct_state_invalid_dropped_pkts"];
-    let cases: [(&str, &[&str]); 9] = [
+    let cases: [(&str, &[&str]); 10] = [
         ("iptables -A FORWARD -p tcp -j REJECT", &forward),
         (
             "ip link add eth0 up type veth; ip addr add 192.168.50.10/24 dev eth0; iptables -A FORWARD -i eth0 -j DROP",
             &forward,
         ),
-        ("iptables -A FORWARD -s 192.0.2.99 -j DROP", &[]),
+        ("iptables -I FORWARD -s 192.0.2.99 -j DROP", &[]),
+        ("iptables -A FORWARD -s 192.0.2.99 -j DROP", &forward),
         ("iptables -P FORWARD DROP", &forward),
         ("iptables -N site; iptables -A site -j REJECT; iptables -A FORWARD -j site", &forward),
         ("iptables -P FORWARD DROP; iptables -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT", &[]),

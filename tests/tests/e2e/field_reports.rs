@@ -129,6 +129,8 @@ fn a_local_load_balancer_is_closed_to_the_node_before_1_33_6(lab: &Lab) {
     lab.api.create([away.spec(local)]);
     lab.start_proxy(Proxy::mode("iptables").release("1.33.4"));
     assert!(answers(lab, "192.0.2.18:80", 10));
+    expect(lab, "known-bugs", "block", "131765");
+    lab.sh("conntrack -F");
     expect(lab, "known-bugs", "warn", "131765");
     lab.start_proxy(Proxy::mode("nftables").release("1.33.4"));
     assert!(!answers(lab, "192.0.2.18:80", 1));

@@ -25,7 +25,7 @@ fn every_kind_of_flow_is_tried_and_the_node_stays_as_it_was_even_if_it_is_killed
     let before = state();
 
     let report =
-        lab.proxyshift("rehearse -o json --flow 'eth1, 198.51.100.9, 10.96.0.12, 80/TCP'").exits(1).json();
+        lab.proxyshift("rehearse -o json --flow 'eth1, 198.51.100.9, 10.96.0.12, 80/TCP'").success().json();
     for client in ["outside", "pod", "host"] {
         for (target, protocol, address) in [
             ("cluster-ip", "udp", "10.96."),
@@ -48,12 +48,12 @@ fn every_kind_of_flow_is_tried_and_the_node_stays_as_it_was_even_if_it_is_killed
     let answer =
         json!([{"fate": "answered", "backend": "10.244.0.3:8080", "source": "10.244.0.1", "link": "pod-a"}]);
     assert_eq!([&asked["before"], &asked["during"], &asked["after"]], [&answer; 3]);
-    // Only nftables mode refuses the host a load balancer that has no endpoints.
-    let changed: Vec<_> =
-        flows(&report).filter(|flow| flow["changed"] == true).map(|flow| &flow["destination"]).collect();
-    assert!(changed.iter().all(|to| to.as_str().unwrap().ends_with(".22:80")), "{changed:?}");
-    lab.api.delete_service("no-endpoints");
-    eventually("its rules have gone", || !lab.dump().contains("no-endpoints"));
+    // Only nftables mode refuses the host a load balancer that has no endpoints. That changes no answer.
+    let differing = Vec::from_iter(
+        flows(&report).filter(|flow| flow["before"] != flow["after"]).map(|flow| &flow["destination"]),
+    );
+    assert!(differing.iter().all(|to| to.as_str().unwrap().ends_with(".22:80")), "{differing:?}");
+    lab.proxyshift("rehearse --flow host,192.0.2.22:80").exits(1).says("1 changed");
     lab.proxyshift("rehearse").success().says("0 changed").says("Not rehearsed: ARP");
     lab.proxyshift("rehearse --flow eth9,192.0.2.1,10.96.0.12,80").exits(1).says("no link eth9");
     lab.proxyshift("rehearse --flow 10.96.0.12:80").exits(2).says("SOURCE,DESTINATION,PORT");
@@ -105,6 +105,19 @@ fn the_twin_holds_every_kind_of_rule_and_route() {
             iptables -A FORWARD -o v -j DROP".into()),
         ("forward-policy", "block", "ip link add v up type veth; ip link set veth0 up; ip route add 198.18.9.1 dev v
             ip route add 198.18.5.0/24 via 198.18.9.1; ip route delete 198.18.9.1; iptables -A FORWARD -o v -j DROP".into()),
+        ("forward-policy", "block", "for n in $(seq 70); do iptables -A INPUT -s 172.20.$n.5 -p tcp --dport 22 -j ACCEPT; done
+            iptables -A FORWARD -s 198.18.5.0/24 -j DROP".into()),
+        ("forward-policy", "block", "iptables -A FORWARD -m iprange --src-range 198.18.5.7-198.18.5.20 -j DROP".into()),
+        ("forward-policy", "block", "iptables -A FORWARD -m conntrack --ctorigsrc 198.18.5.0/24 -j DROP".into()),
+        ("forward-policy", "block", behind_drop("-s 10.0.0.0/8 -j ACCEPT; iptables -A FORWARD -s 192.168.0.0/16 -j ACCEPT
+            for net in 192.0.2 198.51.100 203.0.113; do iptables -t raw -A PREROUTING -s $net.0/24 -j DROP; done")),
+        ("forward-policy", "block", "ip link add v up type veth; ip link set veth0 up; ip route add default dev v table 9
+            ip address add 172.31.0.1/24 dev v; iptables -A FORWARD -i v ! -s 172.31.0.0/24 -j DROP".into()),
+        ("forward-policy", "block", "ip link add e0 up type veth; ip address add 192.168.50.10/24 dev e0; ip route add default dev e0
+            ip tuntap add vpn mode tun; ip link set vpn up; ip address add 172.31.0.1/24 dev vpn
+            iptables -A FORWARD -o vpn -p tcp --sport 443 -j DROP".into()),
+        ("forward-policy", "pass", "nft 'table inet f { limit l { rate over 1/hour; }
+            chain c { type filter hook prerouting priority -150; ct state new limit name l drop; }; }'".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --syn -j REJECT".into()),
         ("input-policy", "block", "iptables -A INPUT -p tcp --dport 32000 -j ACCEPT; iptables -A INPUT -j REJECT".into()),
         ("input-policy", "pass", "iptables -A INPUT -p tcp -m multiport --dports 22,32000:32001 -j ACCEPT; iptables -A INPUT -i lo -j ACCEPT
@@ -120,6 +133,7 @@ fn the_twin_holds_every_kind_of_rule_and_route() {
         ("rehearsal", "pass", "ip link add e0 up type veth; ip link add e1 up type veth; ip link set veth0 up; ip link set veth1 up
             ip address add 192.168.50.10/24 dev e0; ip address add 192.168.60.10/24 dev e1
             ip route add default nexthop via 192.168.50.1 nexthop via 192.168.60.1; ip route add blackhole 10.77.0.0/16
+            ip nexthop add id 1 blackhole; ip route add 10.78.0.0/16 nhid 1; ip link set e1 down
             nft 'table netdev n { chain i { type filter hook ingress device e0 priority 0; ip saddr 192.0.2.1 drop; }; }
                  table inet f { counter n { }; set m { type ipv4_addr; flags dynamic; }
                      chain c { type filter hook forward priority 0; iif e0 counter name n; add @m { ip saddr limit rate over 1/hour } drop; }; }'".into()),

@@ -17,6 +17,9 @@ use crate::{
     xtables::extensions,
 };
 
+const LIMIT_OBJECT: u32 = 4;
+const CONNLIMIT_OBJECT: u32 = 5;
+
 /// A replay into a namespace that has no table yet, and the same ipsets.
 pub(crate) struct Afresh;
 
@@ -43,6 +46,8 @@ struct Copier<'a> {
     /// The chains that are yet to be read.
     queue: Vec<String>,
     sets: BTreeSet<String>,
+    /// Whether each named limit holds while there is little traffic.
+    limits: BTreeMap<String, bool>,
 }
 
 pub(crate) fn copy(
@@ -55,13 +60,24 @@ pub(crate) fn copy(
     // Without its flag of ownership, which would tie it to our socket.
     let mut message = request(command::NEW_TABLE, 0, id);
     archive.push(Record::Table, payload(message.be32(wire::table::FLAGS, table.dormant.into())));
+    let mut limits = BTreeMap::new();
     for object in connection.raw_objects(command::GET_OBJECT, id, [object::NAME, object::TYPE])? {
+        const DATA: u16 = 4;
+        let kind: &[u8] = match body(&object).be32(object::TYPE) {
+            Some(LIMIT_OBJECT) => b"limit",
+            Some(CONNLIMIT_OBJECT) => b"connlimit",
+            _ => b"",
+        };
+        limits.extend(
+            body(&object).name(object::NAME).zip(holds_under_light_load(kind, body(&object).nested(DATA))),
+        );
         archive.push(Record::Object, &object);
     }
     let mut queue: Vec<String> =
         table.chains.keys().filter(|name| !pruning.is_optional(id, name)).cloned().collect();
     queue.reverse();
-    let mut copier = Copier { connection, id, pruning, renumbered, archive, queue, sets: BTreeSet::new() };
+    let mut copier =
+        Copier { connection, id, pruning, renumbered, archive, queue, sets: BTreeSet::new(), limits };
     let mut seen = BTreeSet::new();
     while let Some(name) = copier.queue.pop() {
         if seen.insert(name.clone()) {
@@ -96,6 +112,13 @@ impl Copier<'_> {
 
     fn rule(&mut self, chain: &str, saved: Attrs<'_>) -> Result<(), Error> {
         let all = || saved.nested(rule::EXPRESSIONS).entries();
+        let limits = self.limits.clone();
+        let under_light_load = |expression: Attrs<'_>| match (name_of(expression), expression.nested(2)) {
+            (b"objref", named) if matches!(named.be32(1), Some(LIMIT_OBJECT | CONNLIMIT_OBJECT)) => {
+                limits.get(&named.name(2)?).copied()
+            }
+            (name, arguments) => holds_under_light_load(name, arguments),
+        };
         if all().any(|expression| under_light_load(expression) == Some(false)) {
             return Ok(());
         }
@@ -159,14 +182,13 @@ impl Copier<'_> {
 }
 
 /// For a test of a packet rate: whether it holds while there is little traffic.
-fn under_light_load(expression: Attrs<'_>) -> Option<bool> {
-    let arguments = expression.nested(2);
-    match name_of(expression) {
+fn holds_under_light_load(name: &[u8], arguments: Attrs<'_>) -> Option<bool> {
+    match name {
         b"limit" => Some(arguments.be32(5).unwrap_or(0) & 1 == 0),
         b"connlimit" => Some(arguments.be32(2).unwrap_or(0) & 1 == 0),
         b"dynset" => {
             let mut inner = arguments.bytes(7).map(Attrs).into_iter().chain(arguments.nested(10).entries());
-            inner.find_map(under_light_load)
+            inner.find_map(|one| holds_under_light_load(name_of(one), one.nested(2)))
         }
         b"match" => extensions::under_light_load(
             c_text(arguments.bytes(1)?),

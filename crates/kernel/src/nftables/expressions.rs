@@ -49,6 +49,8 @@ fn comment(mut userdata: &[u8]) -> Option<String> {
 #[derive(Clone)]
 enum Content<'a> {
     Field(Field),
+    /// As the connection has it, before or after its NAT.
+    Tracked(Field),
     Family,
     InIndex,
     OutIndex,
@@ -90,6 +92,9 @@ impl<'a> Decoder<'a> {
                 let content = match args.be32(2)? {
                     0 => Content::Field(Field::CtState),
                     2 => Content::CtStatus,
+                    8 | 19 | 21 => Content::Tracked(Field::Source),
+                    9 | 20 | 22 => Content::Tracked(Field::Destination),
+                    12 => Content::Tracked(Field::DestinationPort),
                     _ => UNKNOWN,
                 };
                 self.store(args.be32(1)?, content);
@@ -117,14 +122,26 @@ impl<'a> Decoder<'a> {
             }
             b"cmp" => {
                 let register = self.take(args.be32(1)?)?;
-                self.compare(&register, args.be32(2)?, value(3)?)?;
+                let (operator, value) = (args.be32(2)?, value(3)?);
+                self.compare(&register, operator, value)
+                    .or_else(|| self.note_subject(register, value, value))?;
             }
             b"range" => {
                 let register = self.take(args.be32(1)?).filter(|register| register.bitwise.is_none())?;
-                let test = port_test(&register.content, be16(value(3)?)?, be16(value(4)?)?)?;
-                self.rule.require(args.be32(2)? != 0, test);
+                let (first, last) = (value(3)?, value(4)?);
+                match be16(first)
+                    .zip(be16(last))
+                    .and_then(|(first, last)| port_test(&register.content, first, last))
+                {
+                    Some(test) => self.rule.require(args.be32(2)? != 0, test),
+                    None => self.note_subject(register, first, last)?,
+                }
             }
             b"lookup" => {
+                if let [Register { content: Content::Tracked(field), .. }] = self.registers[..] {
+                    let lookup = Lookup { set: args.name(1)?, key: vec![field] };
+                    self.rule.require(false, Test::About(Box::new(Test::InSet(lookup))));
+                }
                 let lookup = Lookup { set: args.name(1)?, key: self.take_key(args.be32(2)?) };
                 match args.be32(3) {
                     None => self.rule.require(args.be32(5).unwrap_or(0) & 1 != 0, Test::InSet(lookup)),
@@ -149,9 +166,13 @@ impl<'a> Decoder<'a> {
             b"log" => self.rule.effects.push(Effect::Observe),
             b"objref" if args.be32(1) == Some(1) => self.rule.effects.push(Effect::Observe),
             b"notrack" => self.rule.effects.push(Effect::NoTrack),
-            b"match" => {
-                extensions::add_match(&mut self.rule, args.bytes(1)?, args.be32(2)? as u8, args.bytes(3)?)
-            }
+            b"match" => extensions::add_match(
+                &mut self.rule,
+                self.family,
+                args.bytes(1)?,
+                args.be32(2)? as u8,
+                args.bytes(3)?,
+            ),
             b"target" => {
                 let (name, revision) = (args.bytes(1)?, args.be32(2)? as u8);
                 extensions::add_target(&mut self.rule, self.family, name, revision, args.bytes(3)?);
@@ -163,6 +184,20 @@ impl<'a> Decoder<'a> {
             }
         }
         Some(())
+    }
+
+    /// For a comparison that is not modelled, and so always `None`. A range of addresses is known by its first.
+    fn note_subject(&mut self, register: Register<'_>, first: &[u8], last: &[u8]) -> Option<()> {
+        let (Content::Field(field) | Content::Tracked(field)) = register.content else { return None };
+        let family = self.family.unwrap_or(if first.len() > 4 { Family::V6 } else { Family::V4 });
+        let network = || network(family, first, register.bitwise.map(|(mask, _)| mask));
+        let subject = match field {
+            Field::Source => Test::Source(network()?),
+            Field::Destination => Test::Destination(network()?),
+            other => port_test(&Content::Field(other), be16(first)?, be16(last)?)?,
+        };
+        self.rule.require(false, Test::About(Box::new(subject)));
+        None
     }
 
     fn store(&mut self, register: u32, content: Content<'a>) {

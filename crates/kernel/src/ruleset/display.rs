@@ -79,6 +79,7 @@ impl Display for Match {
             Test::Chance => ("at", "random".to_owned()),
             Test::Recent { list, .. } => ("recent", list.clone()),
             Test::Unknown(name) => ("match", format!("<{name}>")),
+            Test::About(test) => ("about", Match { negated: false, test: (**test).clone() }.to_string()),
         };
         write!(f, "{subject} {}{value}", if self.negated { "!= " } else { "" })
     }

@@ -59,6 +59,8 @@ pub enum Test {
     },
     /// Something that is not modelled, by name.
     Unknown(String),
+    /// What the unknown test beside it is about, such as the port that a connection had before its NAT.
+    About(Box<Test>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

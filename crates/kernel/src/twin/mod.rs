@@ -35,6 +35,8 @@ pub struct Image {
 pub struct Twin {
     namespace: File,
     devices: Vec<Device>,
+    /// Those that the kernel would not take, each with the reason.
+    pub missing_routes: Vec<String>,
 }
 
 /// Proof that this thread is in a twin, where anything may be changed.
@@ -55,9 +57,9 @@ impl Twin {
         in_new_namespace(|| {
             let path = "/proc/thread-self/ns/net";
             let namespace = File::open(path).map_err(|cause| Error::io(format!("open {path}"), &cause))?;
-            let devices = image.network.build()?;
+            let (devices, missing_routes) = image.network.build()?;
             image.rulesets.build()?;
-            Ok(Twin { namespace, devices })
+            Ok(Twin { namespace, devices, missing_routes })
         })
     }
 

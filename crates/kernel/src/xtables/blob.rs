@@ -165,7 +165,7 @@ fn rule<'n>(
     while !rest.is_empty() {
         let found;
         (found, rest) = extension(rest)?;
-        extensions::add_match(&mut rule, found.name, found.revision, found.data);
+        extensions::add_match(&mut rule, Some(family), found.name, found.revision, found.data);
     }
 
     let target = &entry.target;

@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
+use ipnet::IpNet;
 use proxyshift_model::Family;
 
 use crate::{
@@ -40,10 +41,49 @@ impl<'a> Struct<'a> {
 }
 
 /// Adds a match to the rule, as unknown if it is not modelled.
-pub(crate) fn add_match(rule: &mut Rule, name: &[u8], revision: u8, data: &[u8]) {
+pub(crate) fn add_match(rule: &mut Rule, family: Option<Family>, name: &[u8], revision: u8, data: &[u8]) {
     if known_match(rule, c_text(name), revision, Struct(data)).is_none() {
         rule.require(false, Test::Unknown(name_from(name)));
+        let subjects = subjects(family, c_text(name), revision, Struct(data));
+        subjects
+            .into_iter()
+            .flatten()
+            .flatten()
+            .for_each(|test| rule.require(false, Test::About(Box::new(test))));
     }
+}
+
+/// The source, the destination and the port that a match names, though it is not modelled.
+fn subjects(
+    family: Option<Family>,
+    name: &[u8],
+    revision: u8,
+    data: Struct<'_>,
+) -> Option<[Option<Test>; 3]> {
+    let address = |offset| address_from(data.slice(offset, if family? == Family::V4 { 4 } else { 16 })?);
+    Some(match (name, revision) {
+        (b"iprange", 1) => {
+            let (used, first) = (data.u8(64)?, |offset| address(offset).map(IpNet::from));
+            [
+                first(0).filter(|_| used & 1 != 0).map(Test::Source),
+                first(32).filter(|_| used & 2 != 0).map(Test::Destination),
+                None,
+            ]
+        }
+        (b"conntrack", 1..=3) => {
+            let used = data.u16(146)?;
+            let network = |bit: u16, offset| {
+                IpNet::with_netmask(address(offset)?, address(offset + 16)?)
+                    .ok()
+                    .filter(|_| used & 1 << bit != 0)
+            };
+            let first = if revision == 3 { data.u16(140)? } else { u16::from_be(data.u16(140)?) };
+            let ports = first..=data.u16(156).filter(|_| revision == 3).unwrap_or(first);
+            let ports = (used & 1 << 9 != 0).then(|| Test::DestinationPort(vec![ports]));
+            [network(2, 0).map(Test::Source), network(3, 32).map(Test::Destination), ports]
+        }
+        _ => return None,
+    })
 }
 
 fn known_match(rule: &mut Rule, name: &[u8], revision: u8, data: Struct<'_>) -> Option<()> {

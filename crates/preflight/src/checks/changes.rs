@@ -5,10 +5,9 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use proxyshift_model::{Finding, Severity, counted};
+use proxyshift_model::{Finding, Mode, Severity, counted};
 use proxyshift_rehearsal::{
-    Cause, Change, ClientKind, Effect, Ending, Flow, Gap, GapKind, Origin, Outcome, Phase, Rehearsal, Target,
-    Tried,
+    Cause, Change, Effect, Ending, Flow, Gap, GapKind, Origin, Outcome, Phase, Rehearsal, Tried,
 };
 
 use super::proxy::configure;
@@ -42,10 +41,7 @@ pub(crate) fn grade(facts: &Facts, flow: &Flow, change: &Change) -> (&'static st
         (_, Effect::Opens) if facts.is_rollback => Severity::Warn,
         (_, Effect::Opens) => Severity::Block,
         (Cause::NodePortAddresses | Cause::HostAtLocal, _) if !is_in_use => Severity::Warn,
-        // Few networks route ClusterIPs to a node.
-        _ if !is_in_use && (flow.client.kind, flow.target) == (ClientKind::Outside, Target::ClusterIp) => {
-            Severity::Warn
-        }
+        _ if flow.is_unlikely => Severity::Warn,
         _ => Severity::Block,
     };
     (id, status)
@@ -102,7 +98,9 @@ pub(super) fn rehearsal(facts: &Facts) -> Finding {
     for gap in &rehearsal.not_rehearsed {
         let advice = match gap.kind {
             GapKind::ServiceRange => Some("# Give it a KUBECONFIG that may list Nodes and ServiceCIDRs."),
-            GapKind::Queue => Some("# Try those connections on one node, before and after its move."),
+            GapKind::Queue | GapKind::Routes => {
+                Some("# Try those connections on one node, before and after its move.")
+            }
             GapKind::KubeProxy if facts.proxy().is_some() => Some("# Move one node first."),
             _ => None,
         };
@@ -187,7 +185,11 @@ fn fix(facts: &Facts, rehearsal: &Rehearsal, cause: Cause, effect: Effect) -> St
         );
         return lines.join("\n");
     }
+    let with_ipvs = [Some(facts.target), facts.observation.running_mode()].contains(&Some(Mode::Ipvs));
     let decision = match (cause, effect) {
+        (Cause::ForwardFirewall | Cause::InputFirewall, Effect::Opens) if !with_ipvs => {
+            "Decide whether these may open. If not, deny them ahead of the accepts that kube-proxy puts first, as in the mangle table."
+        }
         (Cause::ForwardFirewall | Cause::InputFirewall, Effect::Opens) => {
             "Decide whether these may open. If not, deny them in the other hook too: ipvs mode's traffic passes input, and the other modes' is forwarded."
         }

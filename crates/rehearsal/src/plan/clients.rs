@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{Client, ClientKind};
 
-const MOST_NAMED_CLIENTS: usize = 24;
+const MOST_NAMED_CLIENTS: usize = 64;
 const MOST_NAMED_PODS: usize = 6;
 const MOST_ADDRESSES: usize = 32;
 
@@ -22,6 +22,8 @@ pub struct Cast {
     pub family: Family,
     /// The first outside client, and the first pod. The host stands in for either.
     pub outsider: Client,
+    /// How many more sorts of source the rules name.
+    pub left_out: usize,
     pub insider: Client,
     pub usual: Vec<Client>,
     pub named: Vec<Client>,
@@ -59,14 +61,13 @@ impl Ground<'_> {
             [ClientKind::Outside, ClientKind::Pod].map(|kind| lead(kind).unwrap_or(Client::HOST));
 
         let allowed = routes.flat_map(|route| route.allowed_sources.iter().flatten().take(4));
-        let [first, more] = &self.named.sources;
-        let sources: Vec<IpNet> = first
-            .iter()
-            .chain(allowed)
-            .chain(&topology.network.routed_sources)
-            .chain(more)
-            .copied()
-            .collect();
+        let mut by_rank = Vec::from_iter(&self.named.sources);
+        by_rank.sort_by_key(|(_, rank)| **rank);
+        let (first, more) = by_rank.split_at(by_rank.partition_point(|(_, rank)| **rank == 0));
+        let [first, more] =
+            [first, more].map(|part| Vec::from_iter(part.iter().map(|(network, _)| **network)));
+        let sources =
+            [&first[..], &Vec::from_iter(allowed.copied()), &topology.network.routed_sources, &more].concat();
         let narrowest = Prefixes::new(sources.iter().map(|&network| (network, ())));
         let narrowest = |address| narrowest.find(address).map(|(network, _)| network);
         let mut covered = BTreeSet::from_iter(usual.iter().filter_map(|client| narrowest(client.address?)));
@@ -83,12 +84,17 @@ impl Ground<'_> {
         };
         let of_family = sources.iter().filter(|network| Family::of(network.addr()) == family);
         let mut named: Vec<Client> = of_family.filter_map(within).take(MOST_NAMED_CLIENTS).collect();
+        let is_full = named.len() == MOST_NAMED_CLIENTS;
+        let is_left_out = |network: &&IpNet| {
+            is_full && Family::of(network.addr()) == family && !covered.contains(&network.trunc())
+        };
+        let left_out = first.iter().filter(is_left_out).count();
         let is_named = |pod: &Client| pod.link.as_ref().is_some_and(|link| self.named.links.contains(link));
         named.extend(other_pods.into_iter().filter(is_named).take(MOST_NAMED_PODS));
 
         let mut outward = topology.outward_addresses(family);
         outward.sort_by_key(|address| !self.primary.contains(address));
         outward.truncate(MOST_ADDRESSES);
-        Cast { family, outsider, insider, usual, named, outward }
+        Cast { family, outsider, left_out, insider, usual, named, outward }
     }
 }

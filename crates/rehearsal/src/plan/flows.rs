@@ -1,13 +1,13 @@
 //! Clients times destinations, the most telling first.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
 };
 
 use ipnet::IpNet;
 use proxyshift_kube_proxy::Listening;
-use proxyshift_model::{Family, Frontend, Protocol};
+use proxyshift_model::{Family, Frontend, Protocol, Route};
 
 use super::{
     Named, Services, Topology,
@@ -20,6 +20,11 @@ use crate::{AskedFlow, Client, ClientKind, Error, Flow, Origin, Target};
 
 /// The flows' backends, added up. A twin tries each a few times.
 const BUDGET: usize = 12_000;
+/// A flow with more backends costs more than its share, as each try walks a longer chain.
+const MANY_BACKENDS: usize = 100;
+const BUDGET_FOR_LARGE: usize = 2500;
+/// Of the named clients, so many call what is no Service.
+const MOST_CALLING_OTHERS: usize = 24;
 const MOST_HEALTH_CHECKS: usize = 32;
 /// Of each sort: listeners, routed networks, and what other programs translate.
 const MOST_DESTINATIONS: usize = 24;
@@ -42,10 +47,11 @@ pub struct Plan {
     pub flows: Vec<Flow>,
     /// Those that the flows need.
     pub frontends: BTreeSet<Frontend>,
-    /// How many flows did not fit.
-    pub left_out: usize,
+    /// How many of each thing did not fit.
+    pub left_out: BTreeMap<&'static str, usize>,
     seen: BTreeSet<(Client, Protocol, SocketAddr)>,
     spent: usize,
+    spent_on_large: usize,
 }
 
 type Destination = (Protocol, SocketAddr);
@@ -64,7 +70,10 @@ impl Ground<'_> {
         let network = network.filter(|network| {
             target == Target::Other && (1..network.max_prefix_len()).contains(&network.prefix_len())
         });
-        Flow { client: client.clone(), protocol, destination, target, origin, network, backends }
+        // Few networks route ClusterIPs to a node.
+        let is_unlikely =
+            origin == Origin::Chosen && (client.kind, target) == (ClientKind::Outside, Target::ClusterIp);
+        Flow { client: client.clone(), protocol, destination, target, origin, network, backends, is_unlikely }
     }
 
     pub fn asked(&self, asked: &AskedFlow) -> Result<Flow, Error> {
@@ -102,19 +111,35 @@ impl Ground<'_> {
             self.call_each_address(&mut plan, cast, &sample.kinds);
             self.call_health_checks(&mut plan, cast, &cast.usual);
         }
-        casts.iter().for_each(|cast| self.call_others(&mut plan, cast, &cast.usual));
+        for cast in &casts {
+            self.call_others(&mut plan, cast, &cast.usual);
+            for (client, is_likely) in self.topology.dependants(cast.family) {
+                let flow =
+                    self.flow(&client, Protocol::Tcp, (far_away(cast.family), 443).into(), Origin::Chosen);
+                plan.add(self, Flow { is_unlikely: !is_likely, ..flow });
+            }
+        }
         casts.iter().for_each(|cast| self.call_services(&mut plan, cast, &cast.usual, &sample.singled_out));
         for cast in &casts {
             self.call_services(&mut plan, cast, &cast.named, &sample.kinds);
             self.call_health_checks(&mut plan, cast, &cast.named);
             self.call_services(&mut plan, cast, &cast.named, &sample.singled_out);
-            self.call_others(&mut plan, cast, &cast.named);
+            self.call_others(&mut plan, cast, &cast.named[..cast.named.len().min(MOST_CALLING_OTHERS)]);
+            plan.leave_out("source range", cast.left_out);
         }
         for cast in &casts {
             for &frontend in &sample.others {
                 let is_internal = self.services.target(frontend) == Target::ClusterIp;
-                let client = if is_internal { &cast.insider } else { &cast.outsider };
-                self.call_services(&mut plan, cast, std::slice::from_ref(client), &[frontend]);
+                let far =
+                    cast.usual.iter().filter(|client| client.address == Some(far_away(cast.family))).take(1);
+                let clients = if is_internal {
+                    vec![&cast.insider]
+                } else {
+                    [&cast.outsider].into_iter().chain(far).collect()
+                };
+                clients.into_iter().for_each(|one| {
+                    self.call_services(&mut plan, cast, std::slice::from_ref(one), &[frontend])
+                });
             }
         }
         plan
@@ -124,10 +149,19 @@ impl Ground<'_> {
         for (protocol, destination) in destinations {
             let flow = self.flow(client, protocol, destination, Origin::Chosen);
             let is_real = client.kind != ClientKind::RemotePod || flow.target == Target::Other;
-            if is_real && client.address != Some(destination.ip()) {
+            // Nobody outside asks a node for a ClusterIP that leads outside again, as the API server's does.
+            let is_senseless = flow.is_unlikely && !self.leads_to_pods(protocol, destination);
+            if is_real && !is_senseless && client.address != Some(destination.ip()) {
                 plan.add(self, flow);
             }
         }
+    }
+
+    fn leads_to_pods(&self, protocol: Protocol, destination: SocketAddr) -> bool {
+        let backends =
+            self.services.route(Frontend::at(destination, protocol)).map(Route::backends).unwrap_or_default();
+        let mut clients = backends.iter().filter_map(|backend| self.topology.client_at(backend.ip()));
+        clients.any(|one| matches!(one.kind, ClientKind::Pod | ClientKind::RemotePod))
     }
 
     /// The node's first address, and that of the client's own link.
@@ -260,16 +294,26 @@ impl Ground<'_> {
 }
 
 impl Plan {
+    fn leave_out(&mut self, what: &'static str, count: usize) {
+        if count > 0 {
+            *self.left_out.entry(what).or_default() += count;
+        }
+    }
+
     fn add(&mut self, ground: &Ground<'_>, flow: Flow) {
         if !self.seen.insert((flow.client.clone(), flow.protocol, flow.destination)) {
             return;
         }
         let cost = flow.backends.max(1);
-        if self.spent + cost > BUDGET && flow.origin != Origin::Asked {
-            self.left_out += 1;
-            return;
+        let large = if cost > MANY_BACKENDS { cost } else { 0 };
+        // What the node happens to carry must leave room for one flow of each kind.
+        let budget = if flow.origin == Origin::Tracked { BUDGET / 2 } else { BUDGET };
+        if flow.origin != Origin::Asked
+            && (self.spent + cost > budget || self.spent_on_large + large > BUDGET_FOR_LARGE)
+        {
+            return self.leave_out("flow", 1);
         }
-        self.spent += cost;
+        (self.spent, self.spent_on_large) = (self.spent + cost, self.spent_on_large + large);
         let is_local = ground.topology.is_local(flow.destination.ip());
         self.frontends.extend(ground.services.at(flow.destination, flow.protocol, is_local).1);
         self.flows.push(flow);

@@ -1,6 +1,10 @@
 //! The addresses, ports and links that other programs' rules name. They show where to look, never what happens.
 
-use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    ops::RangeInclusive,
+};
 
 use ipnet::IpNet;
 use proxyshift_dataplane::catalogue;
@@ -17,8 +21,11 @@ const MOST_OF_A_SET: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Named {
-    /// The first of each rule or set, and then the others.
-    pub sources: [BTreeSet<IpNet>; 2],
+    /// Each with how many came before it in rules that do the same. The first of each sort tells most.
+    pub sources: BTreeMap<IpNet, usize>,
+    /// How many sources each sort of rule has named so far, and the sort of the one being read.
+    sorts: HashMap<String, usize>,
+    sort: String,
     pub destinations: BTreeSet<IpNet>,
     /// From the first to the last.
     pub ports: BTreeSet<(u16, u16)>,
@@ -35,7 +42,9 @@ impl Named {
         let is_used = |name: &str| snapshot.ipset(name).is_some_and(|set| used.contains(&set.index));
         let ipsets = if used.is_empty() { Vec::new() } else { ipset::read(&is_used)? };
         let mut seen = BTreeSet::new();
-        for (table, _, rule) in catalogue::foreign_rules(snapshot) {
+        for (table, chain, rule) in catalogue::foreign_rules(snapshot) {
+            let others = Vec::from_iter(tests(rule).filter(|test| !matches!(test, Test::Source(_))));
+            named.sort = format!("{} {chain} {others:?} {:?}", table.id, rule.action);
             named.add_rule(rule);
             for condition in &rule.matches {
                 if let Test::IpSet { index, sources, .. } = condition.test {
@@ -59,9 +68,9 @@ impl Named {
     }
 
     fn add_rule(&mut self, rule: &Rule) {
-        for condition in &rule.matches {
-            match &condition.test {
-                Test::Source(network) => _ = self.sources[0].insert(*network),
+        for test in tests(rule) {
+            match test {
+                Test::Source(network) => self.add_networks(true, [*network].into_iter()),
                 Test::Destination(network) => _ = self.destinations.insert(*network),
                 Test::DestinationPort(ranges) => {
                     self.ports.extend(ranges.iter().map(|range| (*range.start(), *range.end())))
@@ -118,18 +127,27 @@ impl Named {
         }
     }
 
-    fn add_networks(&mut self, are_sources: bool, mut networks: impl Iterator<Item = IpNet>) {
-        if are_sources {
-            self.sources[0].extend(networks.next());
-            self.sources[1].extend(networks);
-        } else {
-            self.destinations.extend(networks);
+    fn add_networks(&mut self, are_sources: bool, networks: impl Iterator<Item = IpNet>) {
+        if !are_sources {
+            return self.destinations.extend(networks);
+        }
+        let count = self.sorts.entry(self.sort.clone()).or_default();
+        for network in networks {
+            self.sources.entry(network).and_modify(|rank| *rank = (*count).min(*rank)).or_insert(*count);
+            *count += 1;
         }
     }
 }
 
+/// Whether negated or not, and whether modelled or not.
+fn tests(rule: &Rule) -> impl Iterator<Item = &Test> {
+    rule.matches
+        .iter()
+        .map(|condition| if let Test::About(subject) = &condition.test { subject } else { &condition.test })
+}
+
 fn lookups(rule: &Rule) -> impl Iterator<Item = &Lookup> {
-    let tested = rule.matches.iter().filter_map(|condition| match &condition.test {
+    let tested = tests(rule).filter_map(|test| match test {
         Test::InSet(lookup) => Some(lookup),
         _ => None,
     });

@@ -94,12 +94,35 @@ impl<'a> Topology<'a> {
         addresses.filter(|&address| Family::of(address) == family && is_routable(address)).collect()
     }
 
-    /// A neighbour on each uplink, and a client far away.
+    /// A neighbour on each uplink, and a client far away on each that leads there.
     pub fn outside_clients(&self, family: Family) -> Vec<Client> {
         let neighbours = self.links(Role::Uplink).filter_map(|one| self.behind(one, family).next());
-        let clients =
+        let near =
             neighbours.take(MOST_UPLINKS).chain([far_away(family)]).filter_map(|one| self.client_at(one));
-        clients.map(|client| Client { kind: ClientKind::Outside, ..client }).collect()
+        let mut clients = Vec::from_iter(near.map(|client| Client { kind: ClientKind::Outside, ..client }));
+        for uplink in self.links(Role::Uplink).filter(|one| self.leads_far(one, family)).take(MOST_UPLINKS) {
+            let link = Some(uplink.link.name.clone());
+            clients.push(Client { kind: ClientKind::Outside, link, address: Some(far_away(family)) });
+        }
+        clients
+    }
+
+    /// Machines that may have this node as their way out, each with whether that is likely.
+    pub fn dependants(&self, family: Family) -> Vec<(Client, bool)> {
+        let sidelinks = self.links(Role::Uplink).filter(|one| !self.leads_far(one, family));
+        let links = sidelinks.chain(self.links(Role::Guests)).take(MOST_UPLINKS);
+        let machine = |one: &Interface| {
+            let is_private = self.roles.get(&one.link.index) == Some(&Role::Guests)
+                || matches!(one.link.kind.as_deref(), Some("wireguard" | "tun"));
+            Some((self.client_at(self.behind(one, family).next()?)?, is_private))
+        };
+        links.filter_map(machine).collect()
+    }
+
+    /// By a default route in any table.
+    fn leads_far(&self, interface: &Interface, family: Family) -> bool {
+        let own = self.network.routes.iter().filter(|route| route.link == interface.link.index);
+        own.map(|route| route.destination).any(|to| to.prefix_len() == 0 && Family::of(to.addr()) == family)
     }
 
     /// A pod behind each of these links.
@@ -123,11 +146,11 @@ impl<'a> Topology<'a> {
     }
 }
 
-/// From the ranges set aside for documentation, so that no rule about a real network matches it.
+/// An ordinary global address, since firewalls drop the ranges that are set aside. It exists only in the twin.
 pub fn far_away(family: Family) -> IpAddr {
     match family {
-        Family::V4 => IpAddr::from([203, 0, 113, 201]),
-        Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0x77, 0, 0, 0, 0, 0x77).into(),
+        Family::V4 => IpAddr::from([44, 55, 66, 77]),
+        Family::V6 => Ipv6Addr::new(0x2a0f, 0x4455, 0x66, 0, 0, 0, 0, 0x77).into(),
     }
 }
 

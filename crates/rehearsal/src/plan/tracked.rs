@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use proxyshift_kernel::conntrack;
 use proxyshift_model::{ECHO_PORT, OWN_LOOPBACK};
 
-use super::{Ground, prefixes::is_routable};
+use super::{
+    Ground,
+    prefixes::{Prefixes, is_routable},
+};
 use crate::{ClientKind, Error, Flow, Origin, Target};
 
 const MOST_CLASSES: usize = 256;
@@ -15,6 +18,7 @@ const MOST_OF_A_CLASS: usize = 4;
 pub fn tracked(ground: &Ground<'_>) -> Result<BTreeMap<Flow, bool>, Error> {
     let mut classes: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     let mut flows = BTreeMap::new();
+    let named = Prefixes::new(ground.named.sources.keys().map(|&network| (network, ())));
     conntrack::for_each(|entry| {
         let (from, to) = (entry.original.source.ip(), entry.original.destination);
         // Our own probes try every address, and are nobody's use of it.
@@ -37,9 +41,13 @@ pub fn tracked(ground: &Ground<'_>) -> Result<BTreeMap<Flow, bool>, Error> {
             Target::ClusterIp | Target::External => None,
         };
         let uplink = client.link.filter(|_| client.kind == ClientKind::Outside);
-        let class =
-            (client.kind, uplink, flow.target, flow.protocol, to.is_ipv4(), place, entry.is_diverted());
-        if classes.len() < MOST_CLASSES || classes.contains_key(&class) || flow.target != Target::Other {
+        // Two sources are alike if the same route leads to both, and no rule tells them apart.
+        let route =
+            ground.topology.way_to(from).filter(|_| uplink.is_some()).map(|(route, _)| route.destination);
+        let source = (client.kind, uplink, route, named.find(from).map(|(network, _)| network));
+        let class = (source, flow.target, flow.protocol, to.is_ipv4(), place, entry.is_diverted());
+        let room = if flow.target == Target::Other { MOST_CLASSES } else { 2 * MOST_CLASSES };
+        if classes.len() < room || classes.contains_key(&class) {
             let seen = classes.entry(class).or_default();
             if seen.len() < MOST_OF_A_CLASS && seen.insert(to) {
                 flows.insert(flow, entry.is_diverted());

@@ -30,6 +30,7 @@ pub enum GapKind {
     ServiceRange,
     KubeProxy,
     Queue,
+    Routes,
     Ebpf,
     Bridge,
     Matches,

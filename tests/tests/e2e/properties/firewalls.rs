@@ -11,7 +11,7 @@ use super::{one_in, pick};
 
 const BANNED: &str = "192.168.50.66";
 /// The address that the rehearsal gives its client far away.
-const FAR: &str = "203.0.113.201";
+const FAR: &str = "44.55.66.77";
 const HEALTH: &str = "192.168.50.10:32000";
 
 const SOURCES: [&str; 5] = ["10.244.0.0/16", "10.244.0.0/24", "192.168.50.0/24", BANNED, "192.168.60.0/24"];

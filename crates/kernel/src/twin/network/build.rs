@@ -5,7 +5,9 @@ use std::path::Path;
 use nix::errno::Errno;
 use proxyshift_model::Family;
 
-use super::{ADDRESS, Interface, LOOPBACK, Network, ROUTE, after, dump, family, next_hops, route};
+use super::{
+    ADDRESS, Interface, LOOPBACK, Network, ROUTE, after, destination, dump, family, next_hops, route,
+};
 use crate::{
     Error,
     netlink::{Messages, NLM_F_APPEND, NLM_F_CREATE, Socket},
@@ -20,8 +22,8 @@ impl Network {
         self.renumbered.get(&on_the_node).copied().unwrap_or(on_the_node)
     }
 
-    /// Writes it all into the calling thread's namespace, which is new.
-    pub(in crate::twin) fn build(&self) -> Result<Vec<Device>, Error> {
+    /// Writes it all into the calling thread's namespace, which is new. Also says which routes the kernel refused.
+    pub(in crate::twin) fn build(&self) -> Result<(Vec<Device>, Vec<String>), Error> {
         sysctls::OF_EVERY_TWIN.iter().try_for_each(|(path, value)| sysctls::write(Path::new(path), value))?;
         let mut socket = Socket::route()?;
         let devices = self.build_links(&mut socket)?;
@@ -30,7 +32,13 @@ impl Network {
         self.address_messages.iter().for_each(|address| self.add_address_to(&mut requests, address));
         socket.execute_all("copy an address", &requests, &[Errno::EEXIST, Errno::ENODEV])?;
 
-        self.build_routes(&mut socket)?;
+        let refused = self.build_routes(&mut socket)?;
+        // Only now, since a route with several next hops can keep one whose link is down.
+        let mut requests = Messages::default();
+        for Interface { link, .. } in self.interfaces.iter().filter(|one| !one.link.up) {
+            requests.begin(libc::RTM_SETLINK, 0, &header(self.index(link.index), false));
+        }
+        socket.execute_all("take a link down", &requests, &[])?;
 
         let mut requests = Messages::default();
         for rule in dump(&mut socket, libc::RTM_GETRULE, ROUTE, |rule| family(rule).is_some())? {
@@ -43,29 +51,37 @@ impl Network {
             requests.begin(libc::RTM_NEWRULE, NLM_F_CREATE, rule).ne32(PRIORITY, priority);
         }
         socket.execute_all("copy a policy rule", &requests, &[])?;
-        Ok(devices)
+        Ok((devices, refused))
     }
 
-    fn build_routes(&self, socket: &mut Socket) -> Result<(), Error> {
+    fn build_routes(&self, socket: &mut Socket) -> Result<Vec<String>, Error> {
         // A gateway needs its own route first.
         let mut routes: Vec<_> = self.route_messages.iter().collect();
         routes.sort_by_key(|message| route(message).is_some_and(|route| route.gateway.is_some()));
         let mut requests = Messages::default();
         routes.iter().for_each(|route| self.add_route_to(&mut requests, route, 0));
         // A route goes on working when the one to its gateway is deleted, but can then be made only so.
-        let mut again = Messages::default();
-        for (index, number) in socket.execute_each("copy a route", &requests)? {
-            let is_stranded = matches!(Errno::from_raw(number), Errno::ENETUNREACH | Errno::EHOSTUNREACH);
-            if let Some(route) = routes.get(index) {
-                self.add_route_to(&mut again, route, if is_stranded { ON_LINK } else { 0 });
-            }
+        let (mut again, mut refused) = (Messages::default(), Vec::new());
+        let mut execute = |requests: &Messages| {
+            // A pod's link may have come or gone between two lists.
+            let matters =
+                |number| !matches!(Errno::from_raw(number), Errno::EEXIST | Errno::ENETDOWN | Errno::ENODEV);
+            socket
+                .execute_each("copy a route", requests)
+                .map(|all| all.into_iter().filter(move |one| matters(one.1)))
+        };
+        for route in execute(&requests)?.filter_map(|(index, _)| routes.get(index)) {
+            self.add_route_to(&mut again, route, ON_LINK);
+            refused.push(route);
         }
-        // A pod's link may have come or gone between two lists.
-        socket.execute_all("copy a route", &again, &[Errno::EEXIST, Errno::ENETDOWN, Errno::ENODEV])
+        let describe = |(index, number)| {
+            let network = destination(refused.get::<usize>(index)?)?;
+            Some(format!("{network} ({})", Errno::from_raw(number).desc()))
+        };
+        Ok(execute(&again)?.filter_map(describe).collect())
     }
 
     fn build_links(&self, socket: &mut Socket) -> Result<Vec<Device>, Error> {
-        let header = |index: u32, up: bool| [0, index, u32::from(up), 1].map(u32::to_ne_bytes).concat();
         let mut requests = Messages::default();
         // Tunnels such as tunl0 come with every namespace, and cannot be deleted.
         for &index in self.renumbered.keys() {
@@ -87,7 +103,7 @@ impl Network {
             } else if index != LOOPBACK {
                 devices.push(Device::create(&link.name, index)?);
             }
-            requests.begin(libc::RTM_SETLINK, 0, &header(index, link.up)).ne32(libc::IFLA_GROUP, *group);
+            requests.begin(libc::RTM_SETLINK, 0, &header(index, true)).ne32(libc::IFLA_GROUP, *group);
         }
         self.sysctls.iter().try_for_each(|(path, value)| sysctls::write(path, value))?;
         socket.execute_all("bring a link up", &requests, &[])?;
@@ -125,7 +141,9 @@ impl Network {
             &[header, &flags.to_ne_bytes()].concat(),
         );
         requests.copy(attributes, copied);
-        if let Some(link) = attributes.ne32(libc::RTA_OIF) {
+        // A next hop object that discards is listed with loopback as its link, which IPv4 does not take.
+        let discards = family(route) == Some(Family::V4) && header[7] == libc::RTN_BLACKHOLE;
+        if let Some(link) = attributes.ne32(libc::RTA_OIF).filter(|_| !discards) {
             requests.ne32(libc::RTA_OIF, self.index(link));
         }
         if let Some(hops) = attributes.bytes(libc::RTA_MULTIPATH) {
@@ -140,4 +158,8 @@ impl Network {
             requests.put(libc::RTA_MULTIPATH, &next_hops(hops).flat_map(hop).collect::<Vec<_>>());
         }
     }
+}
+
+fn header(index: u32, up: bool) -> Vec<u8> {
+    [0, index, u32::from(up), 1].map(u32::to_ne_bytes).concat()
 }

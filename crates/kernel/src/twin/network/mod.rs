@@ -195,19 +195,20 @@ fn dump(
     }
 }
 
+fn destination(route: &[u8]) -> Option<IpNet> {
+    let any = if family(route)? == Family::V4 { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
+    IpNet::new(after(route, ROUTE).bytes(libc::RTA_DST).and_then(address_from).unwrap_or(any), *route.get(1)?)
+        .ok()
+}
+
 fn route(message: &[u8]) -> Option<Route> {
     (*message.get(7)? == libc::RTN_UNICAST).then_some(())?;
     let attributes = after(message, ROUTE);
-    let any = if family(message)? == Family::V4 { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
     let hop = attributes.bytes(libc::RTA_MULTIPATH).and_then(|hops| next_hops(hops).next());
     let way = hop.map_or(attributes, |(hop, _)| after(hop, 8));
     let via = || way.bytes(libc::RTA_VIA)?.get(2..);
     Some(Route {
-        destination: IpNet::new(
-            attributes.bytes(libc::RTA_DST).and_then(address_from).unwrap_or(any),
-            message[1],
-        )
-        .ok()?,
+        destination: destination(message)?,
         link: attributes.ne32(libc::RTA_OIF).or(hop.map(|(_, link)| link))?,
         gateway: way.bytes(libc::RTA_GATEWAY).or_else(via).and_then(address_from),
         is_main: message[4] == libc::RT_TABLE_MAIN,

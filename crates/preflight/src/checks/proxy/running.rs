@@ -1,5 +1,6 @@
 use proxyshift_kernel::ruleset::Action;
 use proxyshift_model::{Finding, KubeProxy, Mode, Observation, Release, Setting, SyncState};
+use proxyshift_rehearsal::Ending;
 
 use super::configure;
 use crate::Facts;
@@ -19,7 +20,16 @@ pub(super) fn check(facts: &Facts) -> Finding {
         Observation::Running(proxy) => {
             let release = proxy.release.map(|release| format!(" {release}")).unwrap_or_default();
             let fine = format!("kube-proxy{release} has synced in {} mode", proxy.mode);
-            Finding::combine(sync(facts, proxy).into_iter().chain(has_mode(proxy, facts.target)), &fine)
+            // Here too, so that a waiver of `rehearsal` for some flow does not hide it.
+            let refuses =
+                facts.rehearsal().filter(|rehearsal| matches!(rehearsal.ending, Ending::Refused(_)));
+            let refuses = refuses.map(|_| {
+                Finding::block(format!("it would not work in {} mode: see rehearsal", facts.target))
+            });
+            Finding::combine(
+                [sync(facts, proxy), has_mode(proxy, facts.target), refuses].into_iter().flatten(),
+                &fine,
+            )
         }
     }
 }
