@@ -77,6 +77,8 @@ impl<'a> Stage<'a> {
             let socket = Socket::new(Domain::for_address(*address), kind, None).ok()?;
             // Connections from the scene before may still hold the port.
             socket.set_reuse_address(*protocol == Protocol::Tcp).ok()?;
+            // The node's default may have changed since its listener opened.
+            let _ = socket.set_only_v6(false);
             // IPv4 sorts first, so a port that it has taken is left to it.
             let bind = || socket.bind(&(*address).into());
             bind().or_else(|_| socket.set_only_v6(true).and_then(|()| bind())).ok()?;
