@@ -16,8 +16,11 @@ pub fn seeds(quick: u64) -> Range<u64> {
 
 /// The same, with `long` of them in a long run.
 pub fn seeds_of(quick: u64, long: u64) -> Range<u64> {
-    match env::var("LAB_SEED").map(|seed| seed.trim().parse().expect("LAB_SEED is a number")) {
-        Ok(seed) => seed..seed + 1,
-        Err(_) => 0..if is_long() { long } else { quick },
+    let Ok(asked) = env::var("LAB_SEED") else { return 0..if is_long() { long } else { quick } };
+    let number =
+        |text: &str| -> u64 { text.trim().parse().expect("LAB_SEED is a number, or a range such as 10..20") };
+    match asked.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(&asked)..number(&asked) + 1,
     }
 }

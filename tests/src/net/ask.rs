@@ -17,6 +17,7 @@ pub struct Question {
     source_port: Option<u16>,
     timeout: Duration,
     only_connects: bool,
+    is_http: bool,
 }
 
 /// A question to `to`, such as `10.96.0.100:80` or `[fd00:96::25]:80`.
@@ -27,6 +28,7 @@ pub fn tcp(to: &str) -> Question {
         udp: false,
         source: None,
         only_connects: false,
+        is_http: false,
         source_port: None,
         timeout: Duration::from_secs(3),
     }
@@ -103,6 +105,11 @@ impl Question {
         Self { only_connects: true, ..self }
     }
 
+    /// For an HTTP server. Any response is an answer, which names no backend.
+    pub fn by_http(self) -> Self {
+        Self { is_http: true, ..self }
+    }
+
     /// In place of 3 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -139,9 +146,12 @@ impl Question {
             return Ok(format!("- {}", any_address(self.to)));
         }
         socket.set_read_timeout(Some(self.timeout))?;
-        socket.write_all(super::ONCE)?;
+        socket.write_all(if self.is_http { b"GET / HTTP/1.0\r\n\r\n" } else { super::ONCE })?;
         let mut buffer = [0; 256];
         let length = socket.read(&mut buffer)?;
+        if self.is_http && buffer.starts_with(b"HTTP/") {
+            return Ok(format!("- {}", any_address(self.to)));
+        }
         Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
     }
 }

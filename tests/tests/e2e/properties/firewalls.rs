@@ -28,6 +28,8 @@ type Traffic = BTreeMap<(String, String), String>;
 fn every_change_is_foretold_and_every_block_has_one() {
     let lab = Lab::new();
     lab.ext.sh(&format!("ip address add {BANNED}/24 dev eth0; ip address add {FAR}/32 dev lo"));
+    // The second LAN's client comes in by its own link, wherever it goes.
+    lab.ext.sh("ip rule add from 192.168.60.1 table 60; ip route add default via 192.168.60.10 table 60");
     lab.ext.serve_echo("machine", &["192.168.50.1"]).detach();
     let local = json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 32000});
     lab.api.create([
@@ -98,12 +100,13 @@ fn try_one(lab: &Lab, rng: &mut Rng) {
         }
     }
     for (client, destination) in &changed {
-        assert!(foretold.contains(destination), "{client} to {destination} changed unforetold");
-        // A ClusterIP that closes to outside clients only warns.
         let is_outside =
             !client.starts_with("10.244.") && !client.starts_with("fd00:244") && client != "host";
-        is_grave |=
-            !(is_outside && (destination.starts_with("10.96.") || destination.starts_with("[fd00:96")));
+        // Outside clients try only some ClusterIPs, and one that closes to them only warns.
+        if !(is_outside && (destination.starts_with("10.96.") || destination.starts_with("[fd00:96"))) {
+            assert!(foretold.contains(destination), "{client} to {destination} changed unforetold");
+            is_grave = true;
+        }
     }
     println!("blocked: {is_blocked}, {} of {} flows changed", changed.len(), before.len());
     assert!(is_blocked || !is_grave, "{changed:?} changed, and nothing blocked: {findings}");
@@ -170,7 +173,7 @@ fn ask(host: &Host, client: &str, to: &str) -> String {
     let (to, protocol) = to.split_once('/').unwrap();
     let question = if protocol == "udp" { udp(to) } else { tcp(to) }.timeout(Duration::from_secs(2));
     let question = if client == "host" { question } else { question.from(client) };
-    match host.ask(if to == HEALTH { question.only_connecting() } else { question }) {
+    match host.ask(if to == HEALTH { question.by_http() } else { question }) {
         Reply::Answer { .. } if to == HEALTH => "healthy".into(),
         Reply::Answer { backend, source } => format!("{backend} {source}"),
         _ => String::new(),
