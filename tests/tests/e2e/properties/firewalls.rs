@@ -96,7 +96,7 @@ fn try_one(lab: &Lab, rng: &mut Rng) {
             );
         }
         if flow["changed"] == true {
-            foretold.push(key.1);
+            foretold.push(stands_for(&key.1));
         }
     }
     for (client, destination) in &changed {
@@ -104,7 +104,10 @@ fn try_one(lab: &Lab, rng: &mut Rng) {
             !client.starts_with("10.244.") && !client.starts_with("fd00:244") && client != "host";
         // Outside clients try only some ClusterIPs, and one that closes to them only warns.
         if !(is_outside && (destination.starts_with("10.96.") || destination.starts_with("[fd00:96"))) {
-            assert!(foretold.contains(destination), "{client} to {destination} changed unforetold");
+            assert!(
+                foretold.contains(&stands_for(destination)),
+                "{client} to {destination} changed unforetold"
+            );
             is_grave = true;
         }
     }
@@ -115,6 +118,12 @@ fn try_one(lab: &Lab, rng: &mut Rng) {
         !is_blocked || !changed.is_empty() || findings.contains("during: "),
         "a block, and no change: {findings}"
     );
+}
+
+/// Where no rule tells two frontends of one kind apart, all clients try only one of them.
+fn stands_for(destination: &str) -> String {
+    let alike = [(":30082", ":30081"), ("10.96.0.13", "10.96.0.12"), ("10.96.0.14", "10.96.0.11")];
+    alike.iter().fold(destination.to_owned(), |text, (one, other)| text.replace(one, other))
 }
 
 /// As [`traffic`] would put it.
