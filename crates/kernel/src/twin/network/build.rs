@@ -1,6 +1,6 @@
 //! Writes a [`Network`] into a new namespace.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use nix::errno::Errno;
 use proxyshift_model::Family;
@@ -26,7 +26,8 @@ impl Network {
     pub(in crate::twin) fn build(&self) -> Result<(Vec<Device>, Vec<String>), Error> {
         sysctls::OF_EVERY_TWIN.iter().try_for_each(|(path, value)| sysctls::write(Path::new(path), value))?;
         let mut socket = Socket::route()?;
-        let devices = self.build_links(&mut socket)?;
+        let hops = self.links_of_next_hops();
+        let devices = self.build_links(&mut socket, &hops)?;
 
         let mut requests = Messages::default();
         self.address_messages.iter().for_each(|address| self.add_address_to(&mut requests, address));
@@ -35,7 +36,9 @@ impl Network {
         let refused = self.build_routes(&mut socket)?;
         // Only now, since a route with several next hops can keep one whose link is down.
         let mut requests = Messages::default();
-        for Interface { link, .. } in self.interfaces.iter().filter(|one| !one.link.up) {
+        for Interface { link, .. } in
+            self.interfaces.iter().filter(|one| !one.link.up && hops.contains(&one.link.index))
+        {
             requests.begin(libc::RTM_SETLINK, 0, &header(self.index(link.index), false));
         }
         socket.execute_all("take a link down", &requests, &[])?;
@@ -81,7 +84,14 @@ impl Network {
         Ok(execute(&again)?.filter_map(describe).collect())
     }
 
-    fn build_links(&self, socket: &mut Socket) -> Result<Vec<Device>, Error> {
+    fn links_of_next_hops(&self) -> BTreeSet<u32> {
+        let lists =
+            self.route_messages.iter().filter_map(|route| after(route, ROUTE).bytes(libc::RTA_MULTIPATH));
+        lists.flat_map(next_hops).map(|(_, link)| link).collect()
+    }
+
+    /// No link but `hops` may be up for a while: going down would cost `kube-ipvs0` its IPv6 addresses.
+    fn build_links(&self, socket: &mut Socket, hops: &BTreeSet<u32>) -> Result<Vec<Device>, Error> {
         let mut requests = Messages::default();
         // Tunnels such as tunl0 come with every namespace, and cannot be deleted.
         for &index in self.renumbered.keys() {
@@ -103,7 +113,8 @@ impl Network {
             } else if index != LOOPBACK {
                 devices.push(Device::create(&link.name, index)?);
             }
-            requests.begin(libc::RTM_SETLINK, 0, &header(index, true)).ne32(libc::IFLA_GROUP, *group);
+            let is_up = link.up || hops.contains(&link.index);
+            requests.begin(libc::RTM_SETLINK, 0, &header(index, is_up)).ne32(libc::IFLA_GROUP, *group);
         }
         self.sysctls.iter().try_for_each(|(path, value)| sysctls::write(path, value))?;
         socket.execute_all("bring a link up", &requests, &[])?;
