@@ -1,16 +1,16 @@
 use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
+use proxyshift_driver::Host;
+use proxyshift_handover::{Failure, FaultKind};
 use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
+use proxyshift_terminal::{Exit, Format};
 
 use crate::{
     commands::{check, cleanup, echo, explain, inspect, migrate, rehearse, restore, routes, verify},
     daemon,
-    exit::Exit,
-    host::Host,
     switching::Switching,
-    terminal::Format,
 };
 
 const EXAMPLES: &str = "\
@@ -39,9 +39,9 @@ pub struct Cli {
         short,
         long,
         global = true,
-        value_enum,
+        value_parser = Format::parser(&[Format::Table, Format::Json, Format::Junit]),
         value_name = "FORMAT",
-        default_value_t,
+        default_value = "table",
         ignore_case = true
     )]
     #[arg(help_heading = "Global options")]
@@ -118,15 +118,7 @@ impl Cli {
             Cli::command().error(ErrorKind::InvalidValue, "only verify prints junit").exit();
         }
         let finder = Finder { host_root: self.host_root, url: self.kube_proxy_url };
-        let host = Host {
-            state: StateDir::new(self.state_dir),
-            finder,
-            api: Default::default(),
-            targets: Default::default(),
-            split: Default::default(),
-            last_rehearsal: Default::default(),
-            observe_only: false,
-        };
+        let host = Host::new(StateDir::new(self.state_dir), finder);
         let format = self.output;
         let result = match self.command {
             Command::Inspect(args) => inspect::run(&host, &args, format),
@@ -144,14 +136,19 @@ impl Cli {
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
         };
         result.unwrap_or_else(|error| {
-            format.error(&error);
-            Exit::of_error(&error)
+            format.error("proxyshift", &error);
+            let is_unchecked = matches!(error.downcast_ref(), Some(proxyshift_cleanup::Error::Unchecked(_)))
+                || error
+                    .downcast_ref::<Failure>()
+                    .is_some_and(|failure| failure.kind() == FaultKind::Unchecked);
+            if is_unchecked { Exit::CouldNotCheck } else { Exit::NotDone }
         })
     }
 }
 
 /// A mistyped root would otherwise look like a node without any files.
-fn directory(text: &str) -> Result<PathBuf, String> {
+fn directory(text: &str) -> anyhow::Result<PathBuf> {
     let path = PathBuf::from(text);
-    if path.is_dir() { Ok(path) } else { Err("there is no such directory".to_owned()) }
+    anyhow::ensure!(path.is_dir(), "there is no such directory");
+    Ok(path)
 }

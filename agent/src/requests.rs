@@ -2,17 +2,15 @@
 
 mod check;
 pub mod handover;
+mod verify;
 mod waivers;
 
 use proxyshift_cleanup::{Cleanup, Error, Plan, Selection};
+use proxyshift_driver::Host;
 use proxyshift_model::{Action, Mode, Phase, Request};
 use serde_json::{Value, json};
 
-use crate::{
-    api::NodeApi,
-    commands::{cleanup, restore, verify},
-    host::Host,
-};
+use crate::commands::{cleanup, restore};
 pub use waivers::Waivers;
 
 /// More would not fit in the status annotation.
@@ -26,7 +24,7 @@ pub struct Context<'a> {
     pub room: usize,
 }
 
-pub enum Attempt {
+pub enum Try {
     Done(Outcome),
     /// Another change holds the node's lock.
     Busy,
@@ -39,15 +37,12 @@ pub struct Outcome {
 }
 
 /// Runs any request but a [`handover`]. Safe to repeat after a crash.
-pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
+pub fn run(context: &Context<'_>, request: &Request) -> Try {
     let host = context.host;
     let selection = Selection { modes: request.mode.into_iter().collect(), ..Selection::default() };
     let result = host.with_cleaner(|cleaner| match request.action {
         Action::Check => {
-            // Without the API, the last reading of the split must do.
-            if let Ok(api) = NodeApi::open(host) {
-                let _ = api.block_on(host.split.refresh(&api.rest));
-            }
+            host.refresh_split();
             let report = host.check(request.mode.unwrap_or(Mode::Nftables), context.waivers.ids.clone());
             Ok(check::outcome(&report, context.room))
         }
@@ -67,9 +62,9 @@ pub fn run(context: &Context<'_>, request: &Request) -> Attempt {
             Ok(ended(Phase::Failed, format!("{request} must run as a handover")))
         }
     });
-    Attempt::Done(match result {
+    Try::Done(match result {
         Ok(outcome) => outcome,
-        Err(Error::State(proxyshift_state::Error::Busy(_))) => return Attempt::Busy,
+        Err(Error::State(proxyshift_state::Error::Busy(_))) => return Try::Busy,
         Err(error @ (Error::Refused(_) | Error::Unchecked(_))) => ended(Phase::Blocked, error.to_string()),
         Err(error) => ended(Phase::Failed, error.to_string()),
     })

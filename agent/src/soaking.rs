@@ -63,9 +63,9 @@ impl Soaking {
     }
 }
 
-fn at_least<const LEAST: u8>(text: &str) -> Result<f64, String> {
+fn at_least<const LEAST: u8>(text: &str) -> anyhow::Result<f64> {
     let number = text.trim().parse::<f64>().ok();
     number
         .filter(|number| number.is_finite() && *number >= LEAST.into())
-        .ok_or(format!("it must be a number, {LEAST} or more"))
+        .ok_or_else(|| anyhow::anyhow!("it must be a number, {LEAST} or more"))
 }

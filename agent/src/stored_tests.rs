@@ -2,16 +2,11 @@ use proxyshift_model::{NodeRecord, Status};
 use proxyshift_stored::{assert_annotation_opens, assert_opens};
 use serde_json::Value;
 
-use crate::{
-    daemon::{ledger::Ledger, server_address::Remembered},
-    switching::label::WasSplit,
-};
+use crate::daemon::ledger::Ledger;
 
 #[test]
 fn every_stored_version_opens_whole() {
     assert_opens::<Ledger>();
-    assert_opens::<Remembered>();
-    assert_opens::<WasSplit>();
 }
 
 #[test]

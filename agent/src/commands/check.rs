@@ -1,14 +1,10 @@
 use std::collections::BTreeSet;
 
+use proxyshift_driver::Host;
 use proxyshift_model::{Mode, Preflight, Severity, Verdict};
 use proxyshift_preflight::{UnknownId, parse_waivers};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, Style, WARN};
 use serde_json::json;
-
-use crate::{
-    exit::Exit,
-    host::Host,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, Style, WARN},
-};
 
 pub const EXAMPLES: &str = "\
 Examples:

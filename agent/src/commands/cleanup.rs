@@ -1,13 +1,10 @@
 use proxyshift_cleanup::{Cleanup, Plan, Selection};
+use proxyshift_driver::Host;
 use proxyshift_model::{Mode, counted};
+use proxyshift_terminal::{Exit, Format, GOOD, HEADING, PLAIN, Page, WARN};
 use serde_json::{Value, json};
 
 use super::{Exclusions, listed};
-use crate::{
-    exit::Exit,
-    host::Host,
-    terminal::{Format, GOOD, HEADING, PLAIN, Page, WARN},
-};
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -1,8 +1,7 @@
 use anyhow::Context;
 use proxyshift_conformance::Echo;
 use proxyshift_model::ECHO_PORT;
-
-use crate::exit::Exit;
+use proxyshift_terminal::Exit;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {

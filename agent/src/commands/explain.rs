@@ -1,10 +1,6 @@
 use proxyshift_preflight::{explain, ids, known_id};
+use proxyshift_terminal::{Exit, Format, HEADING, PLAIN};
 use serde_json::json;
-
-use crate::{
-    exit::Exit,
-    terminal::{Format, HEADING, PLAIN},
-};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {

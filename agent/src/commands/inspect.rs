@@ -1,14 +1,11 @@
-use proxyshift_dataplane::{Assessment, Holding, Owner, Standing, inventory};
+use proxyshift_dataplane::{Assessment, Holding, Owner, Usage, inventory};
+use proxyshift_driver::Host;
 use proxyshift_kernel::Source;
 use proxyshift_model::{Family, Form, KubeProxy, Mode, Observation, SyncState, counted};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, Style, WARN};
 use serde_json::{Map, Value, json};
 
 use super::{Exclusions, listed};
-use crate::{
-    exit::Exit,
-    host::Host,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, Style, WARN},
-};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -212,12 +209,12 @@ fn modes(observation: &Observation, assessment: &Assessment) -> (Style, [String;
 
 fn row(holding: &Holding) -> (Style, [String; 4]) {
     let (style, state) = match holding.owner {
-        Owner::KubeProxy(_, Standing::Live) => (GOOD, "live".to_owned()),
-        Owner::KubeProxy(_, Standing::Unproven) => (WARN, "may be in use".to_owned()),
-        Owner::KubeProxy(_, Standing::Residue) if holding.catching > 0 => {
+        Owner::KubeProxy(_, Usage::Live) => (GOOD, "live".to_owned()),
+        Owner::KubeProxy(_, Usage::Unproven) => (WARN, "may be in use".to_owned()),
+        Owner::KubeProxy(_, Usage::Residue) if holding.catching > 0 => {
             (BAD, "residue, catching packets".to_owned())
         }
-        Owner::KubeProxy(_, Standing::Residue) => (WARN, "residue, inert".to_owned()),
+        Owner::KubeProxy(_, Usage::Residue) => (WARN, "residue, inert".to_owned()),
         Owner::Neighbour(_) | Owner::Unknown => (PLAIN, String::new()),
     };
     let owner = match holding.owner {

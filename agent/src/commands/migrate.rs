@@ -1,28 +1,29 @@
 //! `migrate`, `rollback` and `abort`: three ways into one handover.
 
 use std::{
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
     time::Duration,
 };
 
-use anyhow::bail;
-use proxyshift_handover::{Event, Handover, Order, Report, Soak, Step, abandon_soak, pending, request_abort};
-use proxyshift_model::{Mode, Phase, ProbeResult, SignalVerdict, counted};
+use anyhow::{bail, ensure};
+use proxyshift_driver::{Handover, Host, pending, request_abort};
+use proxyshift_handover::{Event, Options, Outcome, Report, Request, Soak};
+use proxyshift_model::{Mode, Phase, ProbeResult, SignalVerdict, Step, counted};
+use proxyshift_state::Lock;
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde_json::json;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
-    flag,
+    iterator::Signals,
+    low_level::emulate_default_handler,
 };
 
 use super::check::{self, Waivers};
-use crate::{
-    exit::Exit,
-    host::Host,
-    soaking::Soaking,
-    switching::Switching,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, WARN},
-};
+use crate::{soaking::Soaking, switching::Switching};
 
 pub const EXAMPLES: &str = r#"Ctrl-C turns back safely. After a crash, run the same command again, or abort.
 
@@ -59,25 +60,23 @@ pub struct Common {
 }
 
 pub fn migrate(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
-    travel(host, &args.common, Some(args.to), Some(args.soaking.settings()), format)
+    hand_over(host, &args.common, Request::Migrate(args.to), Some(args.soaking.settings()), format)
 }
 
 pub fn rollback(host: &Host, args: &Common, format: Format) -> anyhow::Result<Exit> {
-    travel(host, args, None, None, format)
+    hand_over(host, args, Request::Rollback, None, format)
 }
 
-fn travel(
+fn hand_over(
     host: &Host,
     args: &Common,
-    to: Option<Mode>,
+    request: Request,
     soak: Option<Soak>,
     format: Format,
 ) -> anyhow::Result<Exit> {
-    let (lock, order) = (host.lock()?, Order { waived: args.waivers.ids(), dry_run: args.dry_run });
-    let report = watched(host, &args.switching, soak, format, |handover| match to {
-        Some(to) => handover.migrate(&lock, to, &order),
-        None => handover.rollback(&lock, &order),
-    })??;
+    let options = Options { waived: args.waivers.ids(), dry_run: args.dry_run, soak, ..Options::default() };
+    let outcome = run(host, &host.lock()?, &args.switching, request, options, format)?;
+    let Some(report) = outcome.report else { bail!(outcome.message) };
     let planned: Vec<Step> = Step::between(report.from, report.to)
         .chain(soak.filter(|soak| !soak.period.is_zero()).map(|_| Step::Soak))
         .filter(|_| args.dry_run && report.from != report.to)
@@ -98,11 +97,11 @@ fn travel(
 }
 
 pub fn abort(host: &Host, switching: &Switching, format: Format) -> anyhow::Result<Exit> {
-    let mut running = None;
+    let mut interrupted = None;
     let lock = loop {
         match host.state.lock() {
             Err(proxyshift_state::Error::Busy(_)) => {
-                running = running.or(pending(&host.state)?);
+                interrupted = interrupted.or(pending(&host.state)?.map(|journal| (journal.from, journal.to)));
                 request_abort(&host.state)?;
                 thread::sleep(Duration::from_millis(100));
             }
@@ -110,49 +109,48 @@ pub fn abort(host: &Host, switching: &Switching, format: Format) -> anyhow::Resu
             Ok(lock) => break lock,
         }
     };
-    let report = watched(host, switching, None, format, |handover| handover.abort(&lock))??;
-    let abandoned = if report.is_none() { abandon_soak(&host.state, &lock)? } else { None };
-    let message = match (&report, running, host.finder.observe().running_mode()) {
-        (Some(report), ..) if report.phase != Phase::RolledBack => bail!("{}", report.message),
-        (Some(report), ..) => report.message.clone(),
-        (None, Some(was), now) if now == Some(was.to) => {
-            bail!("the handover to {} mode had already finished: use rollback", was.to)
-        }
-        (None, Some(was), _) => format!("The handover has turned back: kube-proxy is in {} mode.", was.from),
-        (None, None, _) => abandoned.unwrap_or_else(|| "No handover is running.".to_owned()),
-    };
+    let Outcome { phase, message, report } =
+        run(host, &lock, switching, Request::Abort { interrupted }, Options::default(), format)?;
+    ensure!(phase == Phase::Succeeded, message);
     format.print(|| json!({ "message": message, "handover": report }), |page| page.line(GOOD, &message));
     Ok(Exit::Done)
 }
 
 /// Runs a handover that shows its steps, and that a signal turns back. A second Ctrl-C ends the
 /// process, and leaves the standby serving.
-fn watched<T>(
+fn run(
     host: &Host,
+    lock: &Lock,
     switching: &Switching,
-    soak: Option<Soak>,
+    request: Request,
+    options: Options,
     format: Format,
-    work: impl FnOnce(Handover<'_>) -> T,
-) -> anyhow::Result<T> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    flag::register_conditional_default(SIGINT, interrupted.clone())?;
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        flag::register(signal, interrupted.clone())?;
-    }
-    Ok(switching.with_handover(host, soak, &interrupted, &|event| show(&event, format), work))
+) -> anyhow::Result<Outcome> {
+    let (abort, mut signals) = (Arc::new(AtomicBool::new(false)), Signals::new([SIGINT, SIGTERM, SIGHUP])?);
+    let interrupted = abort.clone();
+    thread::Builder::new().spawn(move || {
+        if signals.forever().any(|signal| interrupted.swap(true, Ordering::Relaxed) && signal == SIGINT) {
+            proxyshift_carry_over::hold_no_more();
+            let _ = emulate_default_handler(SIGINT);
+        }
+    })?;
+    let (command, targets, on_event) =
+        (switching.exec.as_deref(), &switching.targets.urls, &|event| show(event, format));
+    let handover = Handover { host, lock, command, targets, abort: &abort, on_event };
+    Ok(handover.run(request, Options { timeout: switching.timeout, ..options })?)
 }
 
-fn show(event: &Event<'_>, format: Format) {
+fn show(event: Event, format: Format) {
     let mut page = Page::default();
     match event {
-        Event::Began(_) => return,
+        Event::Began { .. } => return,
         Event::Ended(timing) => {
             page.line(
                 if timing.ok { PLAIN } else { BAD },
                 format!("{:<8} {:>6.2} s   {}", timing.step, timing.took.as_secs_f64(), timing.detail),
             );
         }
-        Event::Notice(text) => page.line(WARN, text),
+        Event::Notice(text) | Event::Armed { instructions: text, .. } => page.line(WARN, text),
         Event::TurnedBack(reason) => page.line(BAD, format!("Turning back: {reason}.")),
     }
     if format == Format::Table { page.show() } else { page.show_aside() }

@@ -1,13 +1,9 @@
 use anyhow::bail;
+use proxyshift_driver::Host;
 use proxyshift_model::{Mode, counted};
 use proxyshift_rehearsal::{AskedFlow, Ending, Error, Origin, Rehearsal, Tried};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde_json::json;
-
-use crate::{
-    exit::Exit,
-    host::Host,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, WARN},
-};
 
 pub const EXAMPLES: &str = "\
 Exits 1 if a flow changes. `proxyshift check` says which changes matter, and how to fix them.
@@ -40,7 +36,7 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
         Ok(rehearsal) => rehearsal,
         Err(error @ (Error::NoLink(_) | Error::NoRoute(_))) => bail!("--flow: {error}"),
         Err(error) => {
-            format.error(&anyhow::anyhow!("the move could not be rehearsed: {error}"));
+            format.error("proxyshift", format!("the move could not be rehearsed: {error}"));
             return Ok(Exit::CouldNotCheck);
         }
     };

@@ -1,12 +1,8 @@
 use proxyshift_cleanup::Restoration;
+use proxyshift_driver::Host;
 use proxyshift_model::counted;
+use proxyshift_terminal::{Exit, Format, GOOD};
 use serde_json::json;
-
-use crate::{
-    exit::Exit,
-    host::Host,
-    terminal::{Format, GOOD},
-};
 
 pub const EXAMPLES: &str = "\
 Refused after a reboot or a change of mode, and where the old rules would win over the live ones.

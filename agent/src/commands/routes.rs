@@ -1,12 +1,8 @@
 use proxyshift_dataplane::{Assessment, routes};
+use proxyshift_driver::Host;
 use proxyshift_model::{Client, Frontend, Route};
+use proxyshift_terminal::{BAD, Exit, Format, HEADING, PLAIN};
 use serde_json::json;
-
-use crate::{
-    exit::Exit,
-    host::Host,
-    terminal::{BAD, Format, HEADING, PLAIN},
-};
 
 pub fn run(host: &Host, format: Format) -> anyhow::Result<Exit> {
     let mut assessment = Assessment::read(&host.finder.host_root, &host.finder.observe(), &[]);

@@ -11,7 +11,9 @@ use std::{
 };
 
 use anyhow::anyhow;
-use proxyshift_cluster::{Backoff, Credentials, Error, NodeState, OwnNode, Report, Rest, Server};
+use futures_util::TryStreamExt;
+use proxyshift_cluster::{Backoff, Credentials, Error, NodeState, NodeUpdate, OwnNode, Rest, Server};
+use proxyshift_driver::{Host, KnownSplit, server_address};
 use proxyshift_model::{Status, keys, printable};
 use tokio::{
     sync::watch,
@@ -19,8 +21,8 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use super::{Args, Message, View, server_address};
-use crate::{host::Host, requests::Waivers, split::KnownSplit};
+use super::{Args, Message, View};
+use crate::requests::Waivers;
 
 /// A connection that lasts this long has worked, so the next failure starts with a short pause.
 const STABLE: Duration = Duration::from_secs(30);
@@ -37,7 +39,7 @@ pub struct Link {
     connected: Arc<AtomicBool>,
     /// The request annotation's value when last seen.
     request: Option<String>,
-    node: Option<Arc<OwnNode>>,
+    node: Option<OwnNode>,
     state: watch::Sender<Option<NodeState>>,
     publisher: Publisher,
 }
@@ -52,7 +54,7 @@ impl Link {
         connected: Arc<AtomicBool>,
     ) -> anyhow::Result<Link> {
         let name = args.node_name()?;
-        let client = Credentials::load().await.and_then(|found| found.node(&name, args.api_server.as_ref()));
+        let client = Credentials::load().await.and_then(|found| found.rest(args.api_server.as_ref()));
         client.map_err(|error| anyhow!("{error}. To run without a cluster, pass --standalone"))?;
         let (state, seen) = watch::channel(None);
         let publisher = Publisher {
@@ -81,7 +83,7 @@ impl Link {
         let mut backoff = Backoff::default();
         loop {
             let began = Instant::now();
-            let ended = self.converse().await;
+            let ended = self.stay_connected().await;
             self.connected.store(false, Ordering::Relaxed);
             self.state.send_replace(None);
             if began.elapsed() > STABLE {
@@ -105,7 +107,7 @@ impl Link {
     }
 
     /// Ends on a failure, or when a better address turns up.
-    async fn converse(&mut self) -> Result<(), Error> {
+    async fn stay_connected(&mut self) -> Result<(), Error> {
         let credentials = Credentials::load().await?;
         let mut server = self.given_server.clone();
         if server.is_none() && credentials.depend_on_kube_proxy() {
@@ -118,11 +120,11 @@ impl Link {
             );
         }
         let api = credentials.rest(server.as_ref())?;
-        let node = self.node.insert(Arc::new(api.node(&self.name))).clone();
+        let node = self.node.insert(api.node(&self.name)).clone();
         let split = follow_split(&api, &self.host.split, self.state.subscribe());
 
         let mut existed = None;
-        let follow = node.follow(|state| {
+        let follow = node.states().try_for_each(|state| {
             if existed.replace(state.is_some()) != Some(state.is_some()) {
                 match state {
                     Some(_) => info!(
@@ -153,6 +155,7 @@ impl Link {
             }
             self.connected.store(state.is_some(), Ordering::Relaxed);
             self.state.send_replace(state);
+            std::future::ready(Ok(()))
         });
         let better_address = async {
             loop {
@@ -163,7 +166,7 @@ impl Link {
             }
         };
         tokio::select! {
-            failed = follow => failed.map(|never| match never {}),
+            failed = follow => failed,
             never = self.publisher.run(&node) => match never {},
             never = split => match never {},
             () = better_address, if through_service => Ok(()),
@@ -199,7 +202,7 @@ async fn follow_split(
 
 async fn own_address(host: &Host) -> Option<Server> {
     let host = host.clone();
-    tokio::task::spawn_blocking(move || server_address::find(&host)).await.ok()?
+    tokio::task::spawn_blocking(move || server_address::find(&host.finder, &host.state)).await.ok()?
 }
 
 struct Publisher {
@@ -217,15 +220,15 @@ impl Publisher {
         loop {
             match self.publish(node).await {
                 // Someone undoes our writes: do not fight them at full speed.
-                Ok(Some(report))
-                    if last.as_ref().is_some_and(|(same, at)| *same == report && is_recent(at)) =>
+                Ok(Some(update))
+                    if last.as_ref().is_some_and(|(same, at)| *same == update && is_recent(at)) =>
                 {
                     sleep(backoff.pause()).await;
-                    last = Some((report, Instant::now()));
+                    last = Some((update, Instant::now()));
                 }
-                Ok(Some(report)) => {
+                Ok(Some(update)) => {
                     backoff.reset();
-                    last = Some((report, Instant::now()));
+                    last = Some((update, Instant::now()));
                 }
                 Ok(None) => {}
                 Err(error) => {
@@ -244,18 +247,18 @@ impl Publisher {
         }
     }
 
-    /// Returns the report if it had to be written.
-    async fn publish(&mut self, node: &OwnNode) -> Result<Option<Report>, Error> {
+    /// Returns the update if it had to be written.
+    async fn publish(&mut self, node: &OwnNode) -> Result<Option<NodeUpdate>, Error> {
         self.events_due.take_if(|due| *due <= Instant::now());
         let Some(state) = self.state.borrow_and_update().clone() else { return Ok(None) };
-        let (report, events): (_, Vec<_>) = {
+        let (update, events): (_, Vec<_>) = {
             let view = self.view.borrow_and_update();
             (
-                view.report(&state),
+                view.update(&state),
                 view.events.iter().filter(|(n, _)| *n > self.events_sent).cloned().collect(),
             )
         };
-        let written = node.publish(&report, &state).await?;
+        let written = node.publish(&update, &state).await?;
         if written {
             debug!("updated the Node");
         }
@@ -274,7 +277,7 @@ impl Publisher {
             }
             self.events_sent = number;
         }
-        Ok(written.then_some(report))
+        Ok(written.then_some(update))
     }
 }
 

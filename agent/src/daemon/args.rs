@@ -84,18 +84,18 @@ impl Args {
 }
 
 /// The kubelet trims and lower-cases its node's name too.
-fn node_name(text: &str) -> Result<String, String> {
+fn node_name(text: &str) -> anyhow::Result<String> {
     let name = text.trim().to_ascii_lowercase();
     let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
     if (1..=253).contains(&name.len()) && name.chars().all(allowed) {
         Ok(name)
     } else {
-        Err(format!("\"{}\" is not a Node's name: use letters, digits, - and .", printable(&name)))
+        Err(anyhow!("\"{}\" is not a Node's name: use letters, digits, - and .", printable(&name)))
     }
 }
 
-fn namespace(text: &str) -> Result<String, &'static str> {
-    node_name(text).ok().filter(|name| !name.contains('.')).ok_or("use letters, digits and -")
+fn namespace(text: &str) -> anyhow::Result<String> {
+    node_name(text).ok().filter(|name| !name.contains('.')).context("use letters, digits and -")
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

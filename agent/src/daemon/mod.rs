@@ -5,16 +5,17 @@
 mod api;
 mod args;
 mod cpu;
-mod http;
 pub mod ledger;
+mod message;
 mod metrics;
 mod monitor;
+mod pages;
 mod preflight;
 mod queue;
 mod record;
 mod rehearsals;
 mod runner;
-pub mod server_address;
+mod series;
 mod upkeep;
 mod view;
 mod worker;
@@ -25,6 +26,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use proxyshift_driver::{ApiAccess, Host};
 use proxyshift_model::NodeRecord;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -33,10 +35,9 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use crate::{api::ApiAccess, host::Host};
 pub use args::Args;
+use message::Message;
 use view::View;
-use worker::Message;
 
 /// Together these stay inside Kubernetes' default grace period of 30 s.
 const WORKER_GRACE: Duration = Duration::from_secs(22);
@@ -51,11 +52,10 @@ pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
         takes_requests: !args.standalone,
         slots_namespace: args.slots_namespace.clone(),
     };
-    let host = Host { api, targets: args.switching.targets.clone(), observe_only: args.observe_only, ..host };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(host, args));
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
+    let host =
+        Host { api, targets: args.switching.targets.urls.clone(), observe_only: args.observe_only, ..host };
+    let result = proxyshift_driver::runtime::block_on(serve(host, args));
+    proxyshift_carry_over::hold_no_more();
     result
 }
 
@@ -63,7 +63,7 @@ async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let record = NodeRecord {
         version: env!("CARGO_PKG_VERSION").into(),
-        exec: args.switching.has_command(),
+        exec: args.switching.exec.is_some(),
         observe_only: args.observe_only,
         ..NodeRecord::default()
     };
@@ -78,7 +78,10 @@ async fn serve(host: Host, args: Args) -> anyhow::Result<()> {
     };
     let listener = args.listen.bind().await.with_context(|| format!("cannot listen on {}", args.listen))?;
     info!(version = env!("CARGO_PKG_VERSION"), listen = %listener.local_addr()?, "agent started");
-    tokio::spawn(http::serve(listener, http::Pages { view, connected: link.is_some().then_some(connected) }));
+    tokio::spawn(pages::serve(
+        listener,
+        pages::Pages { view, connected: link.is_some().then_some(connected) },
+    ));
 
     // `alive` is dropped however the thread ends.
     let (alive, mut worker_ended) = oneshot::channel::<()>();

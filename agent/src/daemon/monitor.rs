@@ -5,14 +5,14 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use proxyshift_handover::{Pending, pending};
+use proxyshift_driver::{Host, pending};
+use proxyshift_handover::Journal;
 use proxyshift_kernel::memory;
 use proxyshift_model::{Backend, Family, Mode, Observation, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
 
 use super::{View, cpu, rehearsals::Rehearsals};
-use crate::host::Host;
 
 /// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
 /// core and looks at kube-proxy 0.4%; while they do not, 0.04% and 0.025%. Ticks
@@ -34,7 +34,7 @@ const HANDOVER_LULL: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Monitor {
     /// The unfinished handover, and since when it has been at its step.
-    handover: Option<(Pending, Instant)>,
+    handover: Option<(Journal, Instant)>,
     fingerprint: Option<(u64, Instant)>,
     look: Option<(Effort, Observation)>,
     scan: Option<Scan>,
@@ -44,7 +44,7 @@ pub struct Monitor {
 struct Scan {
     effort: Effort,
     fingerprint: u64,
-    standing: Standing,
+    proxy: ProxyState,
 }
 
 /// One piece of work: when it ended, and the CPU time that it took.
@@ -56,7 +56,7 @@ struct Effort {
 
 /// The parts of an observation that decide what counts as residue.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ProxyState {
     Absent,
     Unknown,
     Running { mode: Mode, pid: Option<i32>, backend: Option<Backend>, synced: [bool; 2] },
@@ -79,7 +79,7 @@ impl Monitor {
         let wants_scan = |monitor: &Monitor, observation: &Observation| {
             (monitor.handover.is_none() && monitor.rehearsals.is_due(now))
                 || monitor.scan.as_ref().is_none_or(|scan| {
-                    !in_motion && scan.is_due(fingerprint, &Standing::of(observation), now)
+                    !in_motion && scan.is_due(fingerprint, &ProxyState::of(observation), now)
                 })
         };
         // A scan is judged against the kube-proxy of that moment, never against an earlier look.
@@ -104,16 +104,16 @@ impl Monitor {
         });
         if let Some((_, effort)) = &scan {
             debug!(cpu_seconds = effort.cost.as_secs_f64(), "scanned the node");
-            let standing = Standing::of(&observation);
+            let proxy = ProxyState::of(&observation);
             // Rehearsals have a budget of their own, and must not put scans off.
             let cost = effort.cost.saturating_sub(self.rehearsals.take_cost(is_move));
-            self.scan = Some(Scan { effort: Effort { cost, ..*effort }, fingerprint, standing });
+            self.scan = Some(Scan { effort: Effort { cost, ..*effort }, fingerprint, proxy });
         }
         self.look = Some((effort, observation.clone()));
         let kube_proxies = host.finder.count(&observation);
         view.send_modify(|view| {
             view.record.kube_proxies = kube_proxies;
-            if view.observation.as_ref().map(Standing::of) != Some(Standing::of(&observation)) {
+            if view.observation.as_ref().map(ProxyState::of) != Some(ProxyState::of(&observation)) {
                 log_observation(&observation);
             }
             (view.observation, view.observed_at) = (Some(observation), Some(effort.ended));
@@ -166,9 +166,9 @@ fn fingerprint(host: &Host) -> u64 {
 }
 
 impl Scan {
-    fn is_due(&self, fingerprint: u64, standing: &Standing, now: Instant) -> bool {
+    fn is_due(&self, fingerprint: u64, proxy: &ProxyState, now: Instant) -> bool {
         let age = now.saturating_duration_since(self.effort.ended);
-        let changed = self.fingerprint != fingerprint || self.standing != *standing;
+        let changed = self.fingerprint != fingerprint || self.proxy != *proxy;
         match changed {
             true => age >= BUSY_SCANS.max(self.effort.cost * SCAN_REST),
             false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_SCAN_REST),
@@ -191,12 +191,12 @@ impl Effort {
     }
 }
 
-impl Standing {
-    pub fn of(observation: &Observation) -> Standing {
+impl ProxyState {
+    pub fn of(observation: &Observation) -> ProxyState {
         match observation {
-            Observation::Absent => Standing::Absent,
-            Observation::Unknown(_) => Standing::Unknown,
-            Observation::Running(proxy) => Standing::Running {
+            Observation::Absent => ProxyState::Absent,
+            Observation::Unknown(_) => ProxyState::Unknown,
+            Observation::Running(proxy) => ProxyState::Running {
                 mode: proxy.mode,
                 pid: proxy.process.as_ref().map(|process| process.pid),
                 backend: proxy.iptables_backend,
@@ -226,9 +226,9 @@ mod tests {
         let (mut last, mut scans) = (None::<Scan>, 0);
         for second in 0..86_400 {
             let (now, fingerprint) = (start + Duration::from_secs(second), if changing { second } else { 0 });
-            if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &Standing::Absent, now)) {
+            if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &ProxyState::Absent, now)) {
                 let effort = Effort { ended: now + cost, cost };
-                last = Some(Scan { effort, fingerprint, standing: Standing::Absent });
+                last = Some(Scan { effort, fingerprint, proxy: ProxyState::Absent });
                 scans += 1;
             }
         }

@@ -5,11 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use proxyshift_driver::Host;
 use proxyshift_preflight::{Facts, Rehearsed};
 use tracing::debug;
 
 use super::cpu;
-use crate::host::Host;
 
 /// Each second of CPU time is paid for by so many of rest: 0.5% of a core while the node keeps changing.
 const REST: u32 = 200;

@@ -11,28 +11,17 @@ use std::{
     time::Duration,
 };
 
-use proxyshift_handover::{Event, Handover, Soak, Step, Timing, pending, soak_due};
+use proxyshift_driver::{Handover, Host};
+use proxyshift_handover::{Event, Options, Request, Soak};
 use proxyshift_model::{Phase, printable};
 use proxyshift_state::Lock;
 use tracing::{info, warn};
 
 use super::Message;
 use crate::{
-    host::Host,
-    requests::{
-        ended,
-        handover::{Course, Ending},
-    },
+    requests::{ended, handover::Ending},
     switching::Switching,
 };
-
-pub enum Progress {
-    /// There is no course until the handover has a journal.
-    Began(Step, Option<Course>),
-    Ended(Timing),
-    Notice(String),
-    TurnedBack(String),
-}
 
 pub struct Runner {
     host: Host,
@@ -53,18 +42,24 @@ impl Runner {
     pub fn start(
         &mut self,
         lock: Lock,
+        request: Request,
+        options: Options,
         soak: Option<Duration>,
-        work: impl FnOnce(Handover<'_>, &Lock) -> Ending + Send + 'static,
+        room: usize,
     ) {
         let (host, switching, inbox) = (self.host.clone(), self.switching.clone(), self.inbox.clone());
         let soak = Some(Soak { period: soak.unwrap_or(self.soak.period), ..self.soak });
+        let options = Options { timeout: switching.timeout, soak, ..options };
         let abort = self.running.insert(Arc::default()).clone();
         let failed = |message| Ending::from(ended(Phase::Failed, message));
         let spawned = thread::Builder::new().name("handover".into()).spawn(move || {
-            let on_event = |event: Event<'_>| drop(inbox.send(Message::Progress(progress(&host, &event))));
-            let run =
-                || switching.with_handover(&host, soak, &abort, &on_event, |handover| work(handover, &lock));
-            let ending = catch_unwind(AssertUnwindSafe(run))
+            let on_event = &|event| {
+                log(&event);
+                let _ = inbox.send(Message::Progress(event));
+            };
+            let (command, targets) = (switching.exec.as_deref(), &host.targets);
+            let handover = Handover { host: &host, lock: &lock, command, targets, abort: &abort, on_event };
+            let ending = catch_unwind(AssertUnwindSafe(|| Ending::of(handover.run(request, options), room)))
                 .unwrap_or_else(|_| failed("The handover crashed: see the agent's log".into()));
             drop(lock);
             let _ = inbox.send(Message::Finished(Box::new(ending)));
@@ -87,24 +82,16 @@ impl Runner {
     }
 }
 
-fn progress(host: &Host, event: &Event<'_>) -> Progress {
-    match *event {
-        Event::Began(Step::Soak) => Progress::Began(Step::Soak, soak_due(&host.state).map(Course::of_soak)),
-        Event::Began(step) => {
-            Progress::Began(step, pending(&host.state).ok().flatten().as_ref().map(Course::of))
-        }
+fn log(event: &Event) {
+    match event {
+        Event::Began { .. } => {}
         Event::Ended(timing) => {
             let (seconds, detail) = (timing.took.as_secs_f64(), printable(&timing.detail));
             info!(step = %timing.step, ok = timing.ok, seconds, %detail, "handover step");
-            Progress::Ended(timing.clone())
         }
-        Event::Notice(text) => {
-            info!("{}", printable(text));
-            Progress::Notice(text.to_owned())
-        }
+        Event::Notice(text) | Event::Armed { instructions: text, .. } => info!("{}", printable(text)),
         Event::TurnedBack(reason) => {
-            warn!(reason = %printable(reason), "the handover turns back");
-            Progress::TurnedBack(format!("Turning back: {reason}."))
+            warn!(reason = %printable(&reason.to_string()), "the handover turns back")
         }
     }
 }

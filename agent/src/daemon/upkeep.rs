@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use proxyshift_handover::{drain, pending};
+use proxyshift_carry_over::drain;
+use proxyshift_driver::{Host, pending};
+use proxyshift_handover::{Options, Request};
 use proxyshift_kernel::local_routes;
 use proxyshift_model::{Phase, printable};
 use tokio::sync::watch;
@@ -10,13 +12,10 @@ use tracing::{info, warn};
 
 use super::{
     View,
-    monitor::{Standing, state_touched},
+    monitor::{ProxyState, state_touched},
     runner::Runner,
 };
-use crate::{
-    host::Host,
-    requests::{Outcome, handover::settle},
-};
+use crate::requests::Outcome;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -32,14 +31,14 @@ pub struct Settler {
 }
 
 struct Try {
-    standing: Standing,
+    proxy: ProxyState,
     at: Instant,
     pause: Duration,
 }
 
 impl Try {
-    fn may_repeat(&self, standing: &Standing, now: Instant) -> bool {
-        let pause = if *standing == self.standing { UNCHANGED_PAUSE } else { self.pause };
+    fn may_repeat(&self, proxy: &ProxyState, now: Instant) -> bool {
+        let pause = if *proxy == self.proxy { UNCHANGED_PAUSE } else { self.pause };
         now.saturating_duration_since(self.at) >= pause
     }
 }
@@ -49,22 +48,22 @@ impl Settler {
         if matches!(pending(&host.state), Ok(None)) {
             return *self = Settler::default();
         }
-        let Some(standing) = view.borrow().observation.as_ref().map(Standing::of) else { return };
+        let Some(proxy) = view.borrow().observation.as_ref().map(ProxyState::of) else { return };
         let now = Instant::now();
-        if self.last.as_ref().is_some_and(|last| !last.may_repeat(&standing, now)) {
+        if self.last.as_ref().is_some_and(|last| !last.may_repeat(&proxy, now)) {
             return;
         }
         // Whoever runs a handover holds the lock.
         let Ok(lock) = host.state.lock() else { return };
         let pause = self.last.as_ref().map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last.pause * 2));
-        self.last = Some(Try { standing, at: now, pause });
-        runner.start(lock, None, settle);
+        self.last = Some(Try { proxy, at: now, pause });
+        runner.start(lock, Request::Settle, Options::default(), None, 0);
     }
 
     /// A request has just failed with kube-proxy as it is, so another attempt would too.
     pub fn await_change(&mut self, view: &View) {
-        let standing = view.observation.as_ref().map(Standing::of);
-        self.last = standing.map(|standing| Try { standing, at: Instant::now(), pause: FIRST_PAUSE });
+        let proxy = view.observation.as_ref().map(ProxyState::of);
+        self.last = proxy.map(|proxy| Try { proxy, at: Instant::now(), pause: FIRST_PAUSE });
     }
 
     /// If someone restores the old mode under an attempt to go forward, it must not wait for the new one.
@@ -120,7 +119,7 @@ impl Drainer {
     }
 }
 
-fn is_left_after_drain(host: &Host) -> Result<bool, proxyshift_handover::Error> {
+fn is_left_after_drain(host: &Host) -> Result<bool, proxyshift_driver::Error> {
     // A command fails at once on a held lock, so it is not taken for nothing.
     if local_routes::list()?.is_empty() {
         return Ok(false);
@@ -138,14 +137,14 @@ mod tests {
 
     #[test]
     fn an_attempt_is_repeated_after_a_change_and_a_pause_or_much_later() {
-        let last = Try { standing: Standing::Absent, at: Instant::now(), pause: Duration::from_secs(8) };
-        for (standing, seconds, repeats) in [
-            (Standing::Unknown, 7, false),
-            (Standing::Unknown, 8, true),
-            (Standing::Absent, 899, false),
-            (Standing::Absent, 900, true),
+        let last = Try { proxy: ProxyState::Absent, at: Instant::now(), pause: Duration::from_secs(8) };
+        for (proxy, seconds, repeats) in [
+            (ProxyState::Unknown, 7, false),
+            (ProxyState::Unknown, 8, true),
+            (ProxyState::Absent, 899, false),
+            (ProxyState::Absent, 900, true),
         ] {
-            assert_eq!(last.may_repeat(&standing, last.at + Duration::from_secs(seconds)), repeats);
+            assert_eq!(last.may_repeat(&proxy, last.at + Duration::from_secs(seconds)), repeats);
         }
     }
 }

@@ -5,14 +5,15 @@ use std::{
 };
 
 use jiff::Timestamp;
-use proxyshift_cluster::{Condition, Event, NodeState, Report};
+use proxyshift_cluster::{Condition, Event, NodeState, NodeUpdate};
 use proxyshift_dataplane::Plane;
+use proxyshift_driver::{KnownSplit, UnknownResidue};
 use proxyshift_model::{
     Action, Family, Mode, NodeRecord, Observation, Phase, Preflight, ResidueCount, Status, counted, keys,
 };
 
-use super::metrics::{Handovers, Latencies};
-use crate::{requests::Waivers, split::KnownSplit};
+use super::series::{Handovers, Latencies};
+use crate::requests::Waivers;
 
 /// While the API is away, older Events are dropped.
 const EVENTS_KEPT: usize = 32;
@@ -22,7 +23,7 @@ const EVENTS_KEPT: usize = 32;
 pub struct View {
     /// `None` until measured, as is `residue`.
     pub observation: Option<Observation>,
-    pub residue: Option<Result<Vec<ResidueCount>, String>>,
+    pub residue: Option<Result<Vec<ResidueCount>, UnknownResidue>>,
     /// With nothing waived, so that a change of the waivers needs no scan.
     pub preflight: Option<Arc<Preflight>>,
     /// `None` until the Node has been seen.
@@ -59,30 +60,30 @@ impl View {
     }
 
     /// What has not been measured yet stays as the last run left it, so that a restart changes nothing.
-    pub fn report(&self, node: &NodeState) -> Report {
-        let mut report = Report::default();
+    pub fn update(&self, node: &NodeState) -> NodeUpdate {
+        let mut update = NodeUpdate::default();
         if let Some(observation) = &self.observation {
-            report.labels.insert(keys::MODE_LABEL, observation.running_mode().map(|mode| mode.to_string()));
+            update.labels.insert(keys::MODE_LABEL, observation.running_mode().map(|mode| mode.to_string()));
         }
         if let Some(status) = &self.status {
-            report.annotations.insert(keys::STATUS_ANNOTATION, Some(status.to_annotation()));
+            update.annotations.insert(keys::STATUS_ANNOTATION, Some(status.to_annotation()));
         }
         if let Some(record) = self.record(node) {
-            report.annotations.insert(keys::AGENT_ANNOTATION, Some(record.to_annotation()));
+            update.annotations.insert(keys::AGENT_ANNOTATION, Some(record.to_annotation()));
         }
         if self.residue.is_some() || !node.has_condition(keys::RESIDUE_CONDITION) {
-            report.conditions.push(self.residue_condition());
+            update.conditions.push(self.residue_condition());
         }
         if self.preflight.is_some() || !node.has_condition(keys::BLOCKED_CONDITION) {
-            report.conditions.push(self.blocked_condition());
+            update.conditions.push(self.blocked_condition());
         }
-        report
+        update
     }
 
     pub fn residue_condition(&self) -> Condition {
         let (holds, reason, message) = match &self.residue {
             None => (None, "NotMeasured", "The agent has not read this node yet".into()),
-            Some(Err(reason)) => (None, "CouldNotCheck", reason.clone()),
+            Some(Err(reason)) => (None, "CouldNotCheck", reason.to_string()),
             Some(Ok(counts)) if counts.iter().all(|count| count.objects == 0) => {
                 (Some(false), "NoResidue", "No earlier kube-proxy mode has left anything behind".into())
             }
@@ -122,7 +123,7 @@ mod tests {
             |objects, catching| ResidueCount { mode: Mode::Ipvs, kind: ObjectKind::Chain, objects, catching };
         for (residue, holds, reason) in [
             (None, None, "NotMeasured"),
-            (Some(Err("no rights".into())), None, "CouldNotCheck"),
+            (Some(Err(UnknownResidue("no rights".into()))), None, "CouldNotCheck"),
             (Some(Ok(vec![count(0, 0)])), Some(false), "NoResidue"),
             (Some(Ok(vec![count(2, 0)])), Some(true), "InertResidue"),
             (Some(Ok(vec![count(2, 0), count(1, 1)])), Some(true), "ResidueCatchesPackets"),

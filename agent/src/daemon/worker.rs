@@ -5,33 +5,21 @@ use std::{
     time::Duration,
 };
 
-use proxyshift_handover::Step;
-use proxyshift_model::{Phase, Status, printable};
+use proxyshift_driver::Host;
+use proxyshift_handover::Event;
+use proxyshift_model::{Phase, printable};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{
-    View,
+    Message, View,
     monitor::Monitor,
     queue::Queue,
-    runner::{Progress, Runner},
+    runner::Runner,
     upkeep::{Drainer, Settler},
 };
-use crate::{host::Host, requests::handover::Ending};
 
 const TICK: Duration = Duration::from_secs(2);
-
-pub enum Message {
-    /// The request annotation has a new value. `shown` is the status that the Node carried with it.
-    Request {
-        value: String,
-        shown: Option<Box<Status>>,
-    },
-    Progress(Progress),
-    /// The runner's handover has ended.
-    Finished(Box<Ending>),
-    Stop,
-}
 
 pub fn run(
     host: &Host,
@@ -43,7 +31,7 @@ pub fn run(
     let mut queue = takes_requests.then(|| Queue::open(host, view));
     let (mut monitor, mut recovery) = (Monitor::default(), Recovery::default());
     let (mut settler, mut drainer) = (Settler::default(), Drainer::new());
-    let (mut wait, mut stopping) = (Duration::ZERO, false);
+    let mut wait = Duration::ZERO;
     loop {
         let first = match messages.recv_timeout(wait) {
             Err(RecvTimeoutError::Disconnected) => return,
@@ -51,7 +39,8 @@ pub fn run(
         };
         for message in first.into_iter().chain(messages.try_iter()) {
             match message {
-                Message::Stop => stopping = true,
+                // A handover is left to the next start.
+                Message::Stop => return,
                 Message::Request { value, shown } => {
                     if let Some(queue) = &mut queue {
                         queue.offer(value, shown.map(|shown| *shown), &runner);
@@ -59,11 +48,9 @@ pub fn run(
                 }
                 Message::Progress(progress) => {
                     view.send_modify(|view| match &progress {
-                        Progress::Began(step, _) => view.handovers.step = Some(*step),
-                        Progress::Ended(timing) => {
-                            view.handovers.durations.extend([(timing.step, timing.took)])
-                        }
-                        Progress::Notice(_) | Progress::TurnedBack(_) => {}
+                        Event::Began { step, .. } => view.handovers.step = Some(*step),
+                        Event::Ended(timing) => view.handovers.durations.extend([(timing.step, timing.took)]),
+                        _ => {}
                     });
                     queue.iter_mut().for_each(|queue| queue.note_progress(&progress));
                 }
@@ -87,14 +74,6 @@ pub fn run(
                     }
                 }
             }
-        }
-        if stopping {
-            // A handover is left to the next start, but not while it holds connections' packets.
-            if view.borrow().handovers.step != Some(Step::Carry) {
-                return;
-            }
-            wait = TICK;
-            continue;
         }
         let may_change = !host.observe_only;
         if may_change
@@ -147,12 +126,12 @@ impl Recovery {
                 Some(message)
             }
             // A command is still at work.
-            Err(error) if matches!(error.downcast_ref(), Some(proxyshift_state::Error::Busy(_))) => {
+            Err(proxyshift_cleanup::Error::State(proxyshift_state::Error::Busy(_))) => {
                 self.ticks = 0;
                 None
             }
             Err(error) => {
-                warn!(error = %printable(&format!("{error:#}")), "cannot yet finish an interrupted change");
+                warn!(error = %printable(&error.to_string()), "cannot yet finish an interrupted change");
                 None
             }
         }

@@ -10,7 +10,7 @@ use crate::{
     Error, Plan, Removal, Selection,
     authority::Choice,
     backup::Backup,
-    flows, holders,
+    cautions, flows, holders,
     journal::{Intent, Journal},
     remove,
 };
@@ -52,16 +52,16 @@ impl Cleaner<'_> {
         self.apply_sparing(lock, selection, &[])
     }
 
-    /// `bystanders` were found to be neighbours' while there was more to go by, such as the old `excludeCIDRs`.
+    /// `spared_servers` were found to be neighbours' while there was more to go by, such as the old `excludeCIDRs`.
     pub fn apply_sparing(
         &self,
         _lock: &Lock,
         selection: &Selection,
-        bystanders: &[VirtualServer],
+        spared_servers: &[VirtualServer],
     ) -> Result<Cleanup, Error> {
         let mut attempt = 1;
         let (planned, mut backup) = loop {
-            let mut planned = self.plan_within(selection, None, bystanders)?;
+            let mut planned = self.plan_within(selection, None, spared_servers)?;
             match self.interrupted_backup(selection, &planned.plan) {
                 // That restore had not begun.
                 Some((Intent::Restore, _)) if planned.plan.remove.is_empty() => Journal::end(self.state)?,
@@ -208,20 +208,20 @@ impl Cleaner<'_> {
         &self,
         selection: &Selection,
         limit: Option<&Plan>,
-        bystanders: &[VirtualServer],
+        spared_servers: &[VirtualServer],
     ) -> Result<Planned, Error> {
         let observation = (self.observe)();
         let snapshot = proxyshift_kernel::Snapshot::read(self.host_root, &Summary);
         let mut assessment = Assessment::of(snapshot, &observation, &selection.exclude_cidrs);
         selection.authorize(&observation, &assessment)?;
 
-        let limit = limit.map(keys);
+        let (limit, is_covered) = (limit.map(keys), selection.is_covered(&assessment));
         let spared: HashSet<_> =
-            bystanders.iter().map(|server| Object::VirtualServer { listener: server.listener }).collect();
+            spared_servers.iter().map(|server| Object::VirtualServer { listener: server.listener }).collect();
         let choose = |assessment: &Assessment, owned: &Owned| match &limit {
             _ if spared.contains(&owned.object) => Choice::Leave,
             Some(limit) if !limit.contains(&key(owned.mode, &owned.object)) => Choice::Leave,
-            _ => selection.choose(assessment, owned),
+            _ => selection.choose(assessment, is_covered, owned),
         };
         let taken = assessment.owned.iter().filter(|owned| choose(&assessment, owned) == Choice::Take);
         for (table, roots) in
@@ -230,13 +230,15 @@ impl Cleaner<'_> {
             assessment.snapshot.load_reachable(&table, roots, &Summary)?;
         }
         let going = assessment.owned.iter().filter(|owned| choose(&assessment, owned) == Choice::Take);
+        // A kube-proxy that has not synced says nothing of which flows the node has.
         let needed = needed_accepts(
             self.host_root,
-            &observation,
+            if is_covered { &Observation::Absent } else { &observation },
             &assessment.snapshot,
             going.map(|owned| &owned.object),
         );
-        let plan = Plan::make(&assessment, needed, &|owned| choose(&assessment, owned));
+        let mut plan = Plan::make(&assessment, needed, &|owned| choose(&assessment, owned));
+        plan.cautions = cautions::find(&assessment, &plan);
         Ok(Planned { plan, assessment, observation })
     }
 }

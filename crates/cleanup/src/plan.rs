@@ -5,7 +5,7 @@ use proxyshift_kernel::ipvs::Listener;
 use proxyshift_model::{Frontend, Mode, ObjectKind};
 use serde::{Deserialize, Serialize};
 
-use crate::{authority::Choice, cautions, holders};
+use crate::{authority::Choice, holders};
 
 /// What a cleanup removes, in order, and what it has to keep. The preview, the backup and the
 /// removal all use this one value.
@@ -68,7 +68,6 @@ impl Plan {
             Listener::Address(protocol, address) => Some(Frontend::at(address, protocol)),
             Listener::Mark(..) => None,
         }));
-        plan.cautions = cautions::find(assessment, &plan);
         plan
     }
 

@@ -1,46 +1,34 @@
 use std::time::Duration;
 
+use backon::ExponentialBuilder;
+use kube::runtime::watcher::ExponentialBackoff;
+
 use crate::Error;
 
-const FIRST: Duration = Duration::from_millis(250);
-const LONGEST: Duration = Duration::from_secs(30);
+/// Doubling pauses, from 0.25 s to 30 s at most, spread at random so that a fleet does not return in step.
+pub struct Backoff(ExponentialBackoff);
 
-/// Doubling pauses, spread at random so that a fleet does not return to the API server in step.
-#[derive(Debug, Default)]
-pub struct Backoff {
-    last: Duration,
+impl Default for Backoff {
+    fn default() -> Backoff {
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(125))
+            .with_max_delay(Duration::from_secs(15));
+        Backoff(pauses.with_jitter().without_max_times().into())
+    }
 }
 
 impl Backoff {
     pub fn pause(&mut self) -> Duration {
-        self.last = (self.last * 2).clamp(FIRST, LONGEST);
-        self.last.mul_f64(0.5 + fastrand::f64() / 2.0)
+        self.0.next().unwrap_or_default()
     }
 
     /// The same, on top of any pause that the server has asked for.
     pub fn pause_after(&mut self, error: &Error) -> Duration {
-        match error {
-            Error::Refused { retry_after, .. } => *retry_after + self.pause(),
-            _ => self.pause(),
-        }
+        self.pause()
+            + if let Error::Refused { retry_after, .. } = error { *retry_after } else { Duration::ZERO }
     }
 
     pub fn reset(&mut self) {
-        self.last = Duration::ZERO;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pauses_double_up_to_a_limit() {
-        let mut backoff = Backoff::default();
-        for most in [250, 500, 1000, 2000, 4000, 8000, 16_000, 30_000, 30_000] {
-            assert!((most / 2..=most).contains(&backoff.pause().as_millis()));
-        }
-        backoff.reset();
-        assert!(backoff.pause() <= FIRST);
+        *self = Backoff::default();
     }
 }

@@ -1,9 +1,9 @@
 use std::{str::FromStr, time::Duration};
 
 use kube::{Client, Config, config::KubeConfigOptions};
-use proxyshift_model::{Declared, printable};
+use proxyshift_model::printable;
 
-use crate::{Error, FixtureSet, OwnNode, Rest, read_kubeconfig, throttle};
+use crate::{Error, Rest, read_kubeconfig, throttle};
 
 /// An API server's own address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,21 +70,6 @@ impl Credentials {
     }
 
     /// Sends nothing yet.
-    pub fn node(self, name: &str, server: Option<&Server>) -> Result<OwnNode, Error> {
-        Ok(OwnNode::new(self.client(server)?, name))
-    }
-
-    /// What the node of this name should route.
-    pub async fn declared(self, node_name: Option<&str>, server: Option<&Server>) -> Result<Declared, Error> {
-        crate::services::declared(&self.client(server)?, node_name).await
-    }
-
-    /// Sends nothing yet.
-    pub fn fixtures(self, node_name: &str, server: Option<&Server>) -> Result<FixtureSet, Error> {
-        Ok(FixtureSet::new(self.client(server)?, node_name))
-    }
-
-    /// Sends nothing yet.
     pub fn rest(self, server: Option<&Server>) -> Result<Rest, Error> {
         Ok(Rest::new(self.client(server)?, Duration::from_secs(5)))
     }
@@ -100,7 +85,7 @@ impl Credentials {
         config.proxy_url = None;
         config.default_retry = false;
         Client::try_from(config)
-            .map(throttle::heeding)
+            .map(throttle::honouring_retry_after)
             .map_err(|error| Error::of("set up the API client", error))
     }
 }

@@ -8,12 +8,38 @@ use std::{
 use ipnet::IpNet;
 use proxyshift_model::{Declared, DeclaredEndpoint, DeclaredRoute, Family, Frontend};
 
-use crate::services::{Endpoint, Metadata, NOT_FOR_KUBE_PROXY, Port, Service, Slice};
+use crate::{
+    Error, Rest,
+    rest::call,
+    services::{Endpoint, EndpointSlice, Metadata, Port, Service},
+};
+
+/// For both lists together. The standby may be serving meanwhile.
+const LIMIT: std::time::Duration = std::time::Duration::from_secs(10);
+/// kube-proxy does not see objects with these labels.
+const NOT_FOR_KUBE_PROXY: [&str; 2] =
+    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+
+impl Rest {
+    /// What the node of this name should route.
+    pub async fn declared(&self, node_name: Option<&str>) -> Result<Declared, Error> {
+        let (api, action) = (self.with_limit(LIMIT), "list Services and EndpointSlices");
+        let selector = NOT_FOR_KUBE_PROXY.map(|label| format!("!{label}")).join(",");
+        let both = async {
+            Ok(tokio::try_join!(
+                api.list(action, "/api/v1/services", &selector),
+                api.list(action, "/apis/discovery.k8s.io/v1/endpointslices", &selector)
+            ))
+        };
+        let (services, slices) = call(action, LIMIT, both).await??;
+        Ok(declare(&services, &slices, node_name))
+    }
+}
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
-pub(crate) fn declare(services: &[Service], slices: &[Slice], node_name: Option<&str>) -> Declared {
-    let mut slices_of: HashMap<(&str, &str), Vec<&Slice>> = HashMap::new();
+pub(crate) fn declare(services: &[Service], slices: &[EndpointSlice], node_name: Option<&str>) -> Declared {
+    let mut slices_of: HashMap<(&str, &str), Vec<&EndpointSlice>> = HashMap::new();
     for slice in slices.iter().filter(|slice| is_proxied(&slice.metadata)) {
         if let Some(service) = slice.metadata.labels.get("kubernetes.io/service-name") {
             slices_of.entry((&slice.metadata.namespace, service)).or_default().push(slice);
@@ -44,7 +70,11 @@ fn is_proxied(metadata: &Metadata) -> bool {
     !NOT_FOR_KUBE_PROXY.iter().any(|label| metadata.labels.contains_key(*label))
 }
 
-fn endpoints<'a>(slices: &[&'a Slice], family: Family, port: &Port) -> Vec<(SocketAddr, &'a Endpoint)> {
+fn endpoints<'a>(
+    slices: &[&'a EndpointSlice],
+    family: Family,
+    port: &Port,
+) -> Vec<(SocketAddr, &'a Endpoint)> {
     let mut found = Vec::new();
     for slice in slices.iter().filter(|slice| slice.address_type == family.as_str()) {
         let ports = slice.ports.iter().flatten();

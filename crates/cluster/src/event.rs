@@ -2,7 +2,7 @@ use jiff::Timestamp;
 use proxyshift_model::{clipped, printable};
 use serde_json::{Value, json};
 
-use crate::{NodeState, report::api_time};
+use crate::{NodeState, update::api_time};
 
 /// Something that `kubectl describe node` should show.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,96 +1,63 @@
-use std::{collections::BTreeMap, convert::Infallible, pin::pin, time::Duration};
+use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event as CoreEvent, Node};
 use kube::{
-    Api, Client,
-    api::{ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams},
+    Api,
+    api::{ListParams, Patch, PatchParams, PostParams},
+    runtime::watcher,
 };
-use serde_json::{Value, json};
-use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::{Error, Event, Report};
+use crate::{Error, Event, NodeState, NodeUpdate, Rest, rest::call};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// The next status waits behind an Event, and Events may have an etcd of their own.
 const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The server ends each watch after this many seconds. One that outlives it has lost its connection.
-const WATCH_SECONDS: u32 = 120;
-/// A server that ends every watch at once must not make us spin.
-const LEAST_WATCH: Duration = Duration::from_secs(1);
-
-/// The parts of a Node that the agent reads.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeState {
-    pub uid: String,
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
-    pub(crate) conditions: BTreeMap<String, Value>,
-}
-
-impl NodeState {
-    pub fn has_condition(&self, kind: &str) -> bool {
-        self.conditions.contains_key(kind)
-    }
-
-    fn of(node: Node) -> NodeState {
-        let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
-        NodeState {
-            uid: node.metadata.uid.unwrap_or_default(),
-            labels: node.metadata.labels.unwrap_or_default(),
-            annotations: node.metadata.annotations.unwrap_or_default(),
-            conditions: conditions.into_iter().map(|one| (one.type_.clone(), json!(one))).collect(),
-        }
-    }
-}
 
 /// The one Node that an agent may touch.
+#[derive(Clone)]
 pub struct OwnNode {
     name: String,
     selector: String,
+    api: Rest,
     nodes: Api<Node>,
-    events: Api<CoreEvent>,
+}
+
+impl Rest {
+    pub fn node(&self, name: &str) -> OwnNode {
+        let (api, nodes) = (self.with_limit(CALL_TIMEOUT), Api::all(self.client.clone()));
+        OwnNode { name: name.to_owned(), selector: format!("metadata.name={name}"), api, nodes }
+    }
 }
 
 impl OwnNode {
-    pub(crate) fn new(client: Client, name: &str) -> OwnNode {
-        OwnNode {
-            name: name.to_owned(),
-            selector: format!("metadata.name={name}"),
-            nodes: Api::all(client.clone()),
-            // Where Kubernetes keeps the Events of objects that have no namespace.
-            events: Api::namespaced(client, "default"),
-        }
+    /// Each state of the Node, and `None` while there is none.
+    pub fn states(&self) -> impl Stream<Item = Result<Option<NodeState>, Error>> + use<> {
+        let (events, mut listed) = (
+            self.api.watch::<Node>("watch the Node", watcher::Config::default().fields(&self.selector)),
+            None,
+        );
+        events.filter_map(move |event| {
+            std::future::ready(match event {
+                Ok(watcher::Event::Init) => listed.take().and(None),
+                Ok(watcher::Event::InitApply(node)) => listed.replace(node).and(None),
+                Ok(watcher::Event::InitDone) => Some(Ok(listed.take().map(NodeState::of))),
+                Ok(watcher::Event::Apply(node)) => Some(Ok(Some(NodeState::of(node)))),
+                Ok(watcher::Event::Delete(_)) => Some(Ok(None)),
+                Err(error) => Some(Err(error)),
+            })
+        })
     }
 
-    /// Tells `seen` each state of the Node, `None` while there is none, until the API fails.
-    pub async fn follow(&self, mut seen: impl FnMut(Option<NodeState>)) -> Result<Infallible, Error> {
-        loop {
-            let (node, mut version) = self.list().await?;
-            seen(node);
-            loop {
-                let earliest_next = Instant::now() + LEAST_WATCH;
-                let ended = self.watch(&mut version, &mut seen).await;
-                sleep_until(earliest_next).await;
-                match ended {
-                    // Our version is too old to go on from.
-                    Err(Error::Refused { code: 410, .. }) => break,
-                    other => other?,
-                }
-            }
-        }
-    }
-
-    /// Makes the Node say `report`, and returns whether that took a write. Costs nothing when `known`
+    /// Makes the Node say `update`, and returns whether that took a write. Costs nothing when `known`
     /// already says it.
-    pub async fn publish(&self, report: &Report, known: &NodeState) -> Result<bool, Error> {
-        if report.patch(known, Timestamp::now()).is_none() {
+    pub async fn publish(&self, update: &NodeUpdate, known: &NodeState) -> Result<bool, Error> {
+        if update.patch(known, Timestamp::now()).is_none() {
             return Ok(false);
         }
         // The watch may not yet show our own last write.
-        let (node, _) = self.list().await?;
-        let Some(patch) = node.and_then(|node| report.patch(&node, Timestamp::now())) else {
+        let Some(patch) = self.read().await?.and_then(|node| update.patch(&node, Timestamp::now())) else {
             return Ok(false);
         };
         let options = PatchParams { field_manager: Some("proxyshift".into()), ..PatchParams::default() };
@@ -100,64 +67,27 @@ impl OwnNode {
     }
 
     pub async fn read(&self) -> Result<Option<NodeState>, Error> {
-        Ok(self.list().await?.0)
+        let options = ListParams::default().fields(&self.selector);
+        Ok(call("read the Node", CALL_TIMEOUT, self.nodes.list(&options))
+            .await?
+            .items
+            .pop()
+            .map(NodeState::of))
     }
 
     /// Safe to repeat.
     pub async fn record(&self, event: &Event, node: &NodeState) -> Result<(), Error> {
+        // Where Kubernetes keeps the Events of objects that have no namespace.
+        let events: Api<CoreEvent> = Api::namespaced(self.api.client.clone(), "default");
         let create = async {
             let event =
                 serde_json::from_value(event.document(&self.name, node)).map_err(kube::Error::SerdeError)?;
-            self.events.create(&PostParams::default(), &event).await
+            events.create(&PostParams::default(), &event).await
         };
         match call("record an Event", EVENT_TIMEOUT, create).await {
             Ok(_) | Err(Error::Refused { code: 409, .. }) => Ok(()),
             Err(error) => Err(error),
         }
-    }
-
-    async fn list(&self) -> Result<(Option<NodeState>, String), Error> {
-        let options = ListParams::default().fields(&self.selector);
-        let mut list = call("read the Node", CALL_TIMEOUT, self.nodes.list(&options)).await?;
-        Ok((list.items.pop().map(NodeState::of), list.metadata.resource_version.unwrap_or_default()))
-    }
-
-    async fn watch(
-        &self,
-        version: &mut String,
-        seen: &mut impl FnMut(Option<NodeState>),
-    ) -> Result<(), Error> {
-        let options = WatchParams::default().fields(&self.selector).timeout(WATCH_SECONDS);
-        let action = "watch the Node";
-        let mut changes = pin!(call(action, CALL_TIMEOUT, self.nodes.watch(&options, version)).await?);
-        let follow = async {
-            while let Some(change) = changes.next().await {
-                let (node, exists) = match change? {
-                    WatchEvent::Added(node) | WatchEvent::Modified(node) => (node, true),
-                    WatchEvent::Deleted(node) => (node, false),
-                    WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
-                    WatchEvent::Bookmark(bookmark) => {
-                        *version = bookmark.metadata.resource_version;
-                        continue;
-                    }
-                };
-                *version = node.metadata.resource_version.clone().unwrap_or_default();
-                seen(exists.then(|| NodeState::of(node)));
-            }
-            Ok(())
-        };
-        call(action, CALL_TIMEOUT + Duration::from_secs(WATCH_SECONDS.into()), follow).await
-    }
-}
-
-pub(crate) async fn call<T>(
-    action: &'static str,
-    limit: Duration,
-    request: impl Future<Output = kube::Result<T>>,
-) -> Result<T, Error> {
-    match timeout(limit, request).await {
-        Ok(answer) => answer.map_err(|error| Error::of(action, error)),
-        Err(_) => Err(Error::Unreachable { action, cause: format!("no answer in {} s", limit.as_secs()) }),
     }
 }
 
@@ -167,6 +97,8 @@ mod tests {
         io::{BufRead, BufReader, Write},
         net::TcpListener,
     };
+
+    use serde_json::json;
 
     use super::*;
 
@@ -195,9 +127,10 @@ mod tests {
                 writeln!(&stream, "HTTP/1.1 {code} \r\nConnection: close\r\n\r\n{body}").unwrap();
             }
         });
-        let mut seen = Vec::new();
-        let own = OwnNode::new(config.try_into().unwrap(), "n");
-        let Err(error) = own.follow(|state| seen.push(state.map(|state| state.uid))).await;
+        let states = Rest::new(config.try_into().unwrap(), CALL_TIMEOUT).node("n").states();
+        let mut seen: Vec<_> = states.take(4).collect().await;
+        let error = seen.pop().unwrap().unwrap_err();
+        let seen = Vec::from_iter(seen.into_iter().map(|state| state.unwrap().map(|state| state.uid)));
         assert!(matches!(error, Error::Refused { code: 403, .. }), "{error}");
         assert_eq!(seen, [Some("first".into()), None, Some("second".into())]);
         server.join().unwrap();

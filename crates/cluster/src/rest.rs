@@ -2,25 +2,20 @@
 
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt};
 use http::{Method, Request, header::CONTENT_TYPE};
-use kube::{
-    Client,
-    api::{ListParams, WatchEvent, WatchParams},
-};
+use kube::{Client, api::ListParams};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{Error, FixtureSet, OwnNode, node::call};
+use crate::Error;
 
 const PAGE: u32 = 500;
-const WATCH_SECONDS: u32 = 120;
 
 /// Each call takes the `action` that its error should name, such as "list Nodes".
 #[derive(Clone)]
 pub struct Rest {
-    client: Client,
-    limit: Duration,
+    pub(crate) client: Client,
+    pub(crate) limit: Duration,
 }
 
 #[derive(Deserialize)]
@@ -33,7 +28,6 @@ struct Page<T> {
 #[serde(default, rename_all = "camelCase")]
 struct Position {
     r#continue: String,
-    resource_version: String,
 }
 
 impl Rest {
@@ -42,12 +36,8 @@ impl Rest {
         Rest { client, limit }
     }
 
-    pub fn node(&self, name: &str) -> OwnNode {
-        OwnNode::new(self.client.clone(), name)
-    }
-
-    pub fn fixtures(&self, node_name: &str) -> FixtureSet {
-        FixtureSet::new(self.client.clone(), node_name)
+    pub(crate) fn with_limit(&self, limit: Duration) -> Rest {
+        Rest { client: self.client.clone(), limit }
     }
 
     /// `None` if there is no such object.
@@ -81,14 +71,14 @@ impl Rest {
         self.pages(action, path, options, |item| items.push(item)).await.map(|_| items)
     }
 
-    /// Holds one page at a time. Returns the version to watch from.
+    /// Holds one page at a time.
     pub async fn each<T: DeserializeOwned>(
         &self,
         action: &'static str,
         path: &str,
         labels: &str,
         take: impl FnMut(T),
-    ) -> Result<String, Error> {
+    ) -> Result<(), Error> {
         self.pages(action, path, ListParams::default().labels(labels), take).await
     }
 
@@ -98,7 +88,7 @@ impl Rest {
         path: &str,
         options: ListParams,
         mut take: impl FnMut(T),
-    ) -> Result<String, Error> {
+    ) -> Result<(), Error> {
         let mut options = options.limit(PAGE);
         loop {
             let request = kube::core::Request::new(path).list(&options).map_err(kube::Error::BuildRequest);
@@ -106,35 +96,10 @@ impl Rest {
                 call(action, self.limit, async { self.client.request(request?).await }).await?;
             page.items.into_iter().flatten().for_each(&mut take);
             if page.metadata.r#continue.is_empty() {
-                return Ok(page.metadata.resource_version);
+                return Ok(());
             }
             options.continue_token = Some(page.metadata.r#continue);
         }
-    }
-
-    /// Each object that changes after `version`, and whether it still exists. It ends after two minutes.
-    pub async fn watch<T: Clone + DeserializeOwned>(
-        &self,
-        action: &'static str,
-        path: &str,
-        labels: &str,
-        version: &str,
-    ) -> Result<impl Stream<Item = Result<(T, bool), Error>> + use<T>, Error> {
-        let options = WatchParams::default().labels(labels).timeout(WATCH_SECONDS).disable_bookmarks();
-        let request =
-            kube::core::Request::new(path).watch(&options, version).map_err(kube::Error::BuildRequest);
-        let events =
-            call(action, self.limit, async { self.client.request_events::<T>(request?).await }).await?;
-        let silent = tokio::time::sleep(self.limit + Duration::from_secs(WATCH_SECONDS.into()));
-        Ok(events.take_until(silent).filter_map(move |event| async move {
-            match event {
-                Ok(WatchEvent::Added(object) | WatchEvent::Modified(object)) => Some(Ok((object, true))),
-                Ok(WatchEvent::Deleted(object)) => Some(Ok((object, false))),
-                Ok(WatchEvent::Bookmark(_)) => None,
-                Ok(WatchEvent::Error(status)) => Some(Err(Error::of(action, kube::Error::Api(status)))),
-                Err(error) => Some(Err(Error::of(action, error))),
-            }
-        }))
     }
 
     pub async fn create(
@@ -180,6 +145,17 @@ impl Rest {
             self.client.request(request.map_err(kube::Error::HttpError)?).await
         })
         .await
+    }
+}
+
+pub(crate) async fn call<T>(
+    action: &'static str,
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Error> {
+    match tokio::time::timeout(limit, request).await {
+        Ok(answer) => answer.map_err(|error| Error::of(action, error)),
+        Err(_) => Err(Error::Unreachable { action, cause: format!("no answer in {} s", limit.as_secs()) }),
     }
 }
 

@@ -1,31 +1,9 @@
-//! Lists Services and EndpointSlices, keeping only the fields that decide a route.
+//! Services and EndpointSlices, with only the fields that decide a route.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-use kube::Client;
-use proxyshift_model::{Declared, Protocol};
+use proxyshift_model::Protocol;
 use serde::Deserialize;
-
-use crate::{Error, Rest, declare::declare, node::call};
-
-/// For both lists together. The standby may be serving meanwhile.
-const LIMIT: Duration = Duration::from_secs(10);
-/// kube-proxy does not see objects with these labels.
-pub(crate) const NOT_FOR_KUBE_PROXY: [&str; 2] =
-    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
-
-pub(crate) async fn declared(client: &Client, node_name: Option<&str>) -> Result<Declared, Error> {
-    let (api, action) = (Rest::new(client.clone(), LIMIT), "list Services and EndpointSlices");
-    let selector = NOT_FOR_KUBE_PROXY.map(|label| format!("!{label}")).join(",");
-    let both = async {
-        Ok(tokio::try_join!(
-            api.list(action, "/api/v1/services", &selector),
-            api.list(action, "/apis/discovery.k8s.io/v1/endpointslices", &selector)
-        ))
-    };
-    let (services, slices) = call(action, LIMIT, both).await??;
-    Ok(declare(&services, &slices, node_name))
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -115,7 +93,7 @@ pub(crate) struct Ingress {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Slice {
+pub(crate) struct EndpointSlice {
     pub metadata: Metadata,
     pub address_type: String,
     pub ports: Option<Vec<Port>>,

@@ -11,7 +11,7 @@ use crate::error::LONGEST_RETRY_AFTER;
 /// Seconds of pauses that fit in the shortest limit of a call. A longer pause is the caller's.
 const PATIENCE: u32 = 3;
 
-pub(crate) fn heeding(client: Client) -> Client {
+pub(crate) fn honouring_retry_after(client: Client) -> Client {
     let namespace = client.default_namespace().to_owned();
     Client::new(tower::service_fn(move |request| send(client.clone(), request)), namespace)
 }

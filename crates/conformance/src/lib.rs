@@ -3,8 +3,10 @@
 mod client;
 mod echo;
 mod probes;
+mod run;
 mod suite;
 mod target;
+mod threads;
 
 pub use echo::Echo;
 pub use suite::{Depth, Endpoints, Suite};

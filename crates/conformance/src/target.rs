@@ -39,35 +39,31 @@ impl fmt::Display for Target {
 }
 
 impl Target {
-    pub(crate) fn try_once(&self) -> Result<String, String> {
+    pub(crate) fn try_once(&self) -> Result<String, ureq::Error> {
         if self.0.scheme_str() == Some("http") {
-            return get(&self.0.to_string()).and_then(|status| {
-                if status < 400 { Ok(format!("status {status}")) } else { Err(format!("status {status}")) }
-            });
+            let status = get(&self.0.to_string())?;
+            return if status < 400 {
+                Ok(format!("status {status}"))
+            } else {
+                Err(ureq::Error::StatusCode(status))
+            };
         }
-        let addresses = self.0.authority().map_or("", |authority| authority.as_str()).to_socket_addrs();
-        let address =
-            addresses.map_err(|error| error.to_string())?.next().ok_or("the name has no address")?;
-        TcpStream::connect_timeout(&address, PATIENCE)
-            .map(|_| format!("connected to {address}"))
-            .map_err(|error| error.to_string())
+        let mut addresses =
+            self.0.authority().map_or("", |authority| authority.as_str()).to_socket_addrs()?;
+        let address = addresses.next().ok_or(ureq::Error::HostNotFound)?;
+        TcpStream::connect_timeout(&address, PATIENCE)?;
+        Ok(format!("connected to {address}"))
     }
 }
 
 /// The status of one request, made directly: a proxy from the environment would prove nothing about this node.
-pub(crate) fn get(url: &str) -> Result<u16, String> {
+pub(crate) fn get(url: &str) -> Result<u16, ureq::Error> {
     let config = ureq::Agent::config_builder()
         .proxy(None)
         .max_redirects(0)
         .http_status_as_error(false)
         .timeout_global(Some(PATIENCE));
-    config
-        .build()
-        .new_agent()
-        .get(url)
-        .call()
-        .map(|response| response.status().as_u16())
-        .map_err(|error| error.to_string())
+    config.build().new_agent().get(url).call().map(|response| response.status().as_u16())
 }
 
 #[cfg(test)]

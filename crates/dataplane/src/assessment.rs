@@ -1,9 +1,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    path::Path,
-    thread,
-    time::Duration,
 };
 
 use ipnet::IpNet;
@@ -12,18 +9,14 @@ use proxyshift_kernel::{
     ipvs::{Listener, VirtualServer},
     ruleset::{Rule, Table, TableId},
 };
-use proxyshift_model::{Frontend, Mode, Observation, ResidueCount, SyncState};
+use proxyshift_model::{Mode, ResidueCount};
 
 use crate::{
-    Live, Object, Owned, Plane, Standing, Summary,
+    Live, Object, Owned, Plane, Summary, Usage,
     catalogue::IPVS_LINK,
-    ownership::{self, Context},
-    routes,
-    virtual_servers::{self, Claim},
+    object::Claim,
+    ownership::{self},
 };
-
-/// The pauses, in milliseconds, for a sync to finish with the virtual servers that it makes and deletes.
-const SECOND_LOOKS: [u64; 6] = [100, 400, 1000, 2000, 3000, 3500];
 
 /// A snapshot, with kube-proxy's objects picked out and judged.
 #[derive(Clone, Debug)]
@@ -35,84 +28,10 @@ pub struct Assessment {
     pub live: Option<Live>,
     /// Why this may be incomplete, or why residue cannot be told from rules in use.
     pub problems: Vec<String>,
-    claims: BTreeMap<Listener, Claim>,
+    pub(crate) claims: BTreeMap<Listener, Claim>,
 }
 
 impl Assessment {
-    /// Reads the kernel. No virtual server in `exclude_cidrs` is kube-proxy's, whatever the evidence.
-    pub fn read(host_root: &Path, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
-        let look = || Assessment::of(Snapshot::read(host_root, &Summary), observation, exclude_cidrs);
-        let mut assessment = look();
-        for wait in SECOND_LOOKS {
-            let doubted = assessment.doubted();
-            if doubted.is_empty() {
-                break;
-            }
-            drop(assessment);
-            thread::sleep(Duration::from_millis(wait));
-            assessment = look();
-            // On a busy node, each look may fall into another sync.
-            for &listener in assessment.doubted().difference(&doubted) {
-                assessment.claims.insert(listener, Claim::Leaving);
-            }
-        }
-        if let Err(error) = assessment.load_reached(|owned| owned.standing == Standing::Residue) {
-            assessment.problems.push(error.to_string());
-        }
-        assessment
-    }
-
-    pub fn of(snapshot: Snapshot, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
-        let proxy = observation.proxy();
-        let context = Context {
-            running: proxy.map(|proxy| proxy.mode),
-            running_backend: proxy.and_then(|proxy| proxy.iptables_backend),
-            config: proxy.and_then(|proxy| proxy.config.as_ref()),
-            exclude_cidrs,
-        };
-        let claims = virtual_servers::claims(&snapshot, &context);
-        let found = ownership::owned(&snapshot, &claims, &context);
-        let programmed = ownership::programmed(&snapshot, &found, &context);
-        let has_frontends = |plane: Plane| {
-            match plane.mode {
-            Mode::Ipvs => found.iter().any(|(_, object)| {
-                matches!(object, Object::VirtualServer { listener } if listener.family() == plane.family)
-            }),
-            _ => !routes::frontends_in_rules(&snapshot, plane).is_empty(),
-        }
-        };
-        let live = proxy.map(|proxy| Live::new(proxy, &programmed, has_frontends));
-
-        let mut problems = snapshot.problems();
-        if let Some(Live { mode, backend: None, synced, .. }) = &live
-            && !synced.is_empty()
-        {
-            problems.push(format!("both iptables backends have rules of {mode} mode, and nothing shows which one kube-proxy writes"));
-        }
-        match (observation, proxy.map(|proxy| &proxy.sync)) {
-            (Observation::Unknown(reason), _) | (_, Some(SyncState::Unknown { reason })) => {
-                problems.push(reason.clone())
-            }
-            _ => {}
-        }
-        let judge = |(mode, object)| {
-            let standing = live.as_ref().map_or(Standing::Unproven, |live| live.standing(mode, &object));
-            Owned { object, mode, standing, catching: false }
-        };
-        let owned = found.into_iter().map(judge).collect();
-        let mut assessment = Assessment { snapshot, owned, programmed, live, problems, claims };
-        assessment.mark_catching();
-        assessment
-    }
-
-    fn doubted(&self) -> BTreeSet<Listener> {
-        self.claims
-            .iter()
-            .filter(|(_, claim)| **claim == Claim::Doubtful)
-            .map(|(listener, _)| *listener)
-            .collect()
-    }
-
     /// Reads the per-Service chains, among those `chosen`, that packets can reach.
     pub fn load_reached(&mut self, chosen: impl Fn(&Owned) -> bool) -> Result<(), Error> {
         let mut roots: BTreeMap<TableId, Vec<String>> = BTreeMap::new();
@@ -134,7 +53,7 @@ impl Assessment {
         Ok(())
     }
 
-    fn mark_catching(&mut self) {
+    pub(crate) fn mark_catching(&mut self) {
         if self.residue().next().is_none() {
             return;
         }
@@ -145,7 +64,7 @@ impl Assessment {
         let reached_rules =
             reached.iter().flat_map(|(table, chains)| chains.iter().flat_map(|chain| rules(table, chain)));
         let used_ipsets: BTreeSet<u16> = reached_rules.flat_map(Rule::ipsets).collect();
-        for owned in self.owned.iter_mut().filter(|owned| owned.standing == Standing::Residue) {
+        for owned in self.owned.iter_mut().filter(|owned| owned.usage == Usage::Residue) {
             owned.catching = match &owned.object {
                 Object::Jump { table, target: name, .. } | Object::Chain { table, name } => {
                     is_reached(table, name) && !rules(table, name).is_empty()
@@ -163,13 +82,13 @@ impl Assessment {
     }
 
     pub fn residue(&self) -> impl Iterator<Item = &Owned> {
-        self.owned.iter().filter(|owned| owned.standing == Standing::Residue)
+        self.owned.iter().filter(|owned| owned.usage == Usage::Residue)
     }
 
     /// Why finding no residue would prove nothing.
     pub fn why_residue_is_unknown(&self) -> Option<String> {
-        let undecided = self.residue().next().is_none()
-            && self.owned.iter().any(|owned| owned.standing == Standing::Unproven);
+        let undecided =
+            self.residue().next().is_none() && self.owned.iter().any(|owned| owned.usage == Usage::Unproven);
         match &self.live {
             _ if !self.problems.is_empty() => Some(self.problems.join("; ")),
             None if undecided => {
@@ -220,11 +139,6 @@ impl Assessment {
             .filter(|address| !ownership::is_link_local(address))
             .map(IpNet::addr)
             .collect()
-    }
-
-    /// What a plane listens to. Needs no per-Service chain.
-    pub fn frontends(&self, plane: Plane) -> BTreeSet<Frontend> {
-        routes::frontends(self, plane)
     }
 }
 

@@ -8,11 +8,11 @@ use std::{
 use proxyshift_kernel::ruleset::{Rule, Table, TableId};
 use proxyshift_model::{Mode, ObjectKind};
 
-use crate::{Assessment, Neighbour, Standing, catalogue};
+use crate::{Assessment, Neighbour, Usage, catalogue};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
-    KubeProxy(Mode, Standing),
+    KubeProxy(Mode, Usage),
     Neighbour(Neighbour),
     Unknown,
 }
@@ -89,7 +89,7 @@ fn rule_owner(table: &TableId, rule: &Rule) -> Option<Neighbour> {
 pub fn inventory(assessment: &Assessment) -> Vec<Holding> {
     let (snapshot, mut tally) = (&assessment.snapshot, Tally::default());
     for owned in &assessment.owned {
-        let (owner, object) = (Owner::KubeProxy(owned.mode, owned.standing), &owned.object);
+        let (owner, object) = (Owner::KubeProxy(owned.mode, owned.usage), &owned.object);
         tally.add(owner, object.place(), object.kind().noun(), 1).catching += usize::from(owned.catching);
         if let (ObjectKind::Table, Some(table)) =
             (object.kind(), object.table().and_then(|id| snapshot.table(id)))

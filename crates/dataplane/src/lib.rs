@@ -4,20 +4,20 @@ pub mod catalogue;
 pub mod flows;
 pub mod routes;
 
+mod assess;
 mod assessment;
 mod inventory;
+mod ipvs_sets;
+mod live;
 mod neighbours;
 mod object;
 mod ownership;
-mod parity;
 mod scope;
-mod standing;
 mod virtual_servers;
 
 pub use assessment::Assessment;
 pub use inventory::{Holding, Owner, inventory};
+pub use live::Live;
 pub use neighbours::Neighbour;
-pub use object::{Object, Owned, Plane, Standing};
-pub use parity::{Comparison, Parity};
+pub use object::{Object, Owned, Plane, Usage};
 pub use scope::Summary;
-pub use standing::Live;

@@ -46,14 +46,14 @@ pub enum Object {
 pub struct Owned {
     pub object: Object,
     pub mode: Mode,
-    pub standing: Standing,
+    pub usage: Usage,
     /// Packets reach it. Worked out for residue only.
     pub catching: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum Usage {
     /// The running kube-proxy's.
     Live,
     /// Something else has taken over its work.
@@ -150,4 +150,15 @@ impl fmt::Display for Object {
             Object::Nfacct { name } => write!(f, "nfacct counter {}", printable(name)),
         }
     }
+}
+
+/// Whose a virtual server is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Claim {
+    Own,
+    Foreign,
+    /// Looks like one that kube-proxy is deleting. It is left to kube-proxy: neither removed nor put back.
+    Leaving,
+    /// Foreign if it lasts. Within a sync, kube-proxy makes a server before the evidence, and deletes it after.
+    Doubtful,
 }

@@ -14,7 +14,7 @@ use proxyshift_model::{Backend, Family, Mode, ProxyConfig};
 use crate::{
     Object, Plane,
     catalogue::{self, IPVS_LINK, Maker},
-    virtual_servers::Claim,
+    object::Claim,
 };
 
 /// What the kernel alone cannot tell.

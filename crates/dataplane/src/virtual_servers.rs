@@ -16,19 +16,11 @@ use proxyshift_model::{Backend, Family, Frontend, Mode, Protocol, ProxyConfig};
 
 use crate::{
     Plane,
+    ipvs_sets::IpvsSets,
+    object::Claim,
     ownership::{Context, ipvs_link},
-    routes::{self, IpvsSets},
+    routes,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Claim {
-    Own,
-    Foreign,
-    /// Looks like one that kube-proxy is deleting. It is left to kube-proxy: neither removed nor put back.
-    Leaving,
-    /// Foreign if it lasts. Within a sync, kube-proxy makes a server before the evidence, and deletes it after.
-    Doubtful,
-}
 
 /// The best that speaks for a server being kube-proxy's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,41 +1,38 @@
-use std::fmt;
+//! What outlives the process. None of it ever holds a command.
 
-use std::net::IpAddr;
+use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use proxyshift_kernel::{ipvs::VirtualServer, sysctl};
-use proxyshift_model::{Mode, ProbeResult};
-use proxyshift_state::{Document, StateDir};
+use proxyshift_model::{Mode, ProbeResult, ProcessId, Reading, Step, VirtualServer};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Step};
+use crate::Failure;
 
-const FILE: &str = "handover.journal";
-const HISTORY_FILE: &str = "handover.last";
-
-/// Exists from before the standby serves until it has gone. It never holds a command.
+/// The state of a handover, from before its standby serves until that has gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Journal {
+pub struct Journal {
     pub boot_id: String,
     pub from: Mode,
     pub to: Mode,
     pub step: Step,
+    /// The standby has served since then.
     pub started: Timestamp,
-    /// Why it turned back. From then on the goal is `from`.
-    pub failure: Option<String>,
+    #[serde(rename = "failure")]
+    pub direction: Direction,
     /// Something was asked to restart kube-proxy, so its configuration may have changed.
     pub switched: bool,
-    /// The switch's latest process: its pid and start time.
-    pub switch_process: Option<(i32, u64)>,
-    /// The kube-proxy whose rules the standby copies: its pid and start time.
-    pub old_process: Option<(i32, u64)>,
-    /// Neighbours' virtual servers.
-    pub bystanders: Vec<VirtualServer>,
-    /// From the old configuration. Only an earlier release that takes this journal up needs it.
+    /// The switch's latest command.
+    pub switch_process: Option<ProcessId>,
+    /// The kube-proxy whose rules the standby copies.
+    pub old_process: Option<ProcessId>,
+    /// Other programs' virtual servers.
+    #[serde(rename = "bystanders")]
+    pub foreign_servers: Vec<VirtualServer>,
+    /// Of the old configuration.
     pub exclude_cidrs: Vec<IpNet>,
-    /// `config-carry-over` was waived.
-    pub ignore_masquerade: bool,
+    #[serde(rename = "ignore_masquerade")]
+    pub carry_over_waived: bool,
     /// Where NodePorts must go on answering, as they did in the rehearsal.
     #[serde(default)]
     pub node_port_addresses: Vec<IpAddr>,
@@ -45,89 +42,65 @@ pub(crate) struct Journal {
     pub is_rollback: bool,
 }
 
-impl Document for Journal {
-    const KIND: &'static str = "handover-journal";
-    const VERSION: u32 = 1;
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Option<String>", into = "Option<String>")]
+pub enum Direction {
+    Forward,
+    Back(Failure),
 }
 
-impl Journal {
-    pub fn goal(&self) -> Mode {
-        if self.failure.is_some() { self.from } else { self.to }
-    }
-
-    /// One from an earlier boot is no journal: the kernel has forgotten all that it is about.
-    pub fn read(state: &StateDir) -> Result<Option<Journal>, Error> {
-        let boot_id = sysctl::boot_id()?;
-        Ok(state.read::<Journal>(FILE)?.filter(|journal| journal.boot_id == boot_id))
-    }
-
-    pub fn write(&self, state: &StateDir) -> Result<(), Error> {
-        Ok(state.write(FILE, self)?)
-    }
-
-    pub fn end(state: &StateDir) -> Result<(), Error> {
-        Ok(state.remove(FILE)?)
-    }
-}
-
-/// A handover that has begun and not ended, in this process or any other.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Pending {
-    pub from: Mode,
-    pub to: Mode,
-    pub step: Step,
-    /// The standby has served since then.
-    pub started: Timestamp,
-    pub failure: Option<String>,
-}
-
-impl fmt::Display for Pending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Pending { from, to, step, .. } = self;
-        write!(
-            f,
-            "a handover from {from} to {to} mode is unfinished, at step {step}, and its standby may serve; if nothing runs it, finish it with `migrate --to {to}`, or abort"
-        )
-    }
-}
-
-impl From<&Journal> for Pending {
-    fn from(journal: &Journal) -> Pending {
-        let Journal { from, to, step, started, .. } = *journal;
-        Pending { from, to, step, started, failure: journal.failure.clone() }
-    }
-}
-
-pub fn pending(state: &StateDir) -> Result<Option<Pending>, Error> {
-    Ok(Journal::read(state)?.as_ref().map(Pending::from))
-}
-
-/// The last handover that changed the mode. It outlives a reboot, for `rollback`.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct History {
+/// The last handover that changed the mode. It outlives a reboot, for a rollback.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct History {
     pub from: Mode,
     pub to: Mode,
     pub is_rollback: bool,
     pub finished: Timestamp,
 }
 
-impl Document for History {
-    const KIND: &'static str = "handover-history";
-    const VERSION: u32 = 1;
+/// How the node did before the last move.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Baseline {
+    pub from: Mode,
+    pub to: Mode,
+    pub reading: Reading,
+    /// A soak was asked for, and has not come to a verdict.
+    pub soak_due: bool,
 }
 
-impl History {
-    /// A handover that a reboot cut short counts, if kube-proxy came up in its new mode.
-    pub fn read(state: &StateDir, running: Option<Mode>) -> Result<Option<History>, Error> {
-        match state.read::<Journal>(FILE).ok().flatten().filter(|journal| Some(journal.to) == running) {
-            Some(Journal { from, to, is_rollback, started, .. }) => {
-                Ok(Some(History { from, to, is_rollback, finished: started }))
-            }
-            None => Ok(state.read(HISTORY_FILE)?),
-        }
+impl Journal {
+    pub fn is_turning_back(&self) -> bool {
+        self.direction != Direction::Forward
     }
 
-    pub fn write(&self, state: &StateDir) -> Result<(), Error> {
-        Ok(state.write(HISTORY_FILE, self)?)
+    pub fn goal(&self) -> Mode {
+        if self.is_turning_back() { self.from } else { self.to }
+    }
+
+    /// The one of its two modes that is not the goal.
+    pub fn leaving(&self) -> Mode {
+        if self.is_turning_back() { self.to } else { self.from }
+    }
+
+    pub fn involves(&self, mode: Mode) -> bool {
+        [self.from, self.to].contains(&mode)
+    }
+}
+
+impl fmt::Display for Journal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Failure::Unfinished { from: self.from, to: self.to, step: self.step }.fmt(f)
+    }
+}
+
+impl From<Option<String>> for Direction {
+    fn from(cause: Option<String>) -> Direction {
+        cause.map_or(Direction::Forward, |cause| Direction::Back(Failure::Recorded(cause)))
+    }
+}
+
+impl From<Direction> for Option<String> {
+    fn from(direction: Direction) -> Option<String> {
+        if let Direction::Back(cause) = direction { Some(cause.to_string()) } else { None }
     }
 }

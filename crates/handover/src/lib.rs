@@ -1,41 +1,21 @@
-//! Changes kube-proxy's mode while a standby copy of its rules serves the traffic.
+//! The handover, as a state machine: it changes kube-proxy's mode while a standby serves the traffic.
+//!
+//! Nothing here touches a node or reads a clock. A driver gives [`step`] each [`Input`], and performs
+//! the [`Effect`]s that it gets back.
 
-mod abort;
-mod affinity;
-mod baseline;
-mod begin;
-mod bystanders;
-mod carry;
-mod carry_rounds;
-mod cautions;
-mod control;
-mod drain;
-mod error;
-mod felix;
-mod health;
+mod effect;
+mod failure;
+mod input;
 mod journal;
-mod keeper;
-mod measure;
+mod machine;
 mod report;
-mod run;
-mod served;
-mod soak;
-mod step;
-#[cfg(test)]
-mod stored_tests;
-mod stuck;
-mod switch;
-mod watch;
+mod request;
+mod startup;
 
-pub use abort::request_abort;
-pub use baseline::{abandon_soak, soak_due};
-pub use control::{Handover, Order};
-pub use drain::drain;
-pub use error::Error;
-pub use journal::{Pending, pending};
-pub use measure::so_far as signals_so_far;
-pub use report::{Event, Report, Timing};
-pub use served::{Served, last_served};
-pub use soak::Soak;
-pub use step::Step;
-pub use switch::{Exec, Switch, Wait};
+pub use effect::{Effect, Event, Span};
+pub use failure::{Awaited, Failure, Fault, FaultKind};
+pub use input::{Carried, Comparison, Copied, Fact, Input, Look, Now, Records, Removal, SwitchStatus};
+pub use journal::{Baseline, Direction, History, Journal};
+pub use machine::{State, step};
+pub use report::{Outcome, Report, Timing};
+pub use request::{Attempt, Options, Request, Soak};

@@ -1,20 +1,15 @@
 use std::time::Duration;
 
-use proxyshift_dataplane::Parity;
-use proxyshift_model::{Mode, Phase, Preflight, ProbeResult, Signal};
+use proxyshift_model::{Mode, Parity, Phase, Preflight, ProbeResult, Signal, Step};
 use serde::{Serialize, Serializer};
 
-use crate::Step;
-
-/// What happens, as it happens.
+/// How a request ended.
 #[derive(Clone, Debug)]
-pub enum Event<'a> {
-    Began(Step),
-    Ended(&'a Timing),
-    /// Something that the operator must know now, such as what to change.
-    Notice(&'a str),
-    /// The steps that follow lead back, for this reason.
-    TurnedBack(&'a str),
+pub struct Outcome {
+    pub phase: Phase,
+    pub message: String,
+    /// Only if a handover was checked, begun or taken up.
+    pub report: Option<Report>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -87,10 +82,6 @@ impl Report {
             kept: Vec::new(),
             draining: 0,
         }
-    }
-
-    pub(crate) fn ended(self, phase: Phase, message: impl Into<String>) -> Report {
-        Report { phase, message: message.into(), ..self }
     }
 }
 

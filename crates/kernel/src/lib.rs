@@ -4,6 +4,7 @@
 
 pub mod confined;
 pub mod conntrack;
+pub mod exit;
 pub mod features;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -25,8 +26,12 @@ mod archive;
 mod error;
 mod modules;
 mod netlink;
+mod scope;
 mod snapshot;
+mod source;
 
 pub use archive::Archive;
 pub use error::Error;
-pub use snapshot::{Scope, Snapshot, Source};
+pub use scope::{Pruning, Scope};
+pub use snapshot::Snapshot;
+pub use source::Source;

@@ -3,7 +3,9 @@ use std::path::PathBuf;
 use proxyshift_model::{ConfiguredMode, KubeProxy, Mode, Observation, SyncState, printable};
 
 use crate::{
-    ApiServer, Latency, kubeconfig,
+    ApiServer, Latency,
+    error::Error,
+    kubeconfig,
     launch::{self, Launch},
     port::{self, Answers, Port},
     process::{self, Candidate, Program},
@@ -20,7 +22,7 @@ pub struct Finder {
 /// A process that runs kube-proxy, or may.
 struct Found {
     candidate: Candidate,
-    launch: Result<Launch, String>,
+    launch: Result<Launch, Error>,
     /// The metrics port that this very process holds.
     port: Option<Port>,
 }
@@ -34,7 +36,7 @@ impl Finder {
     }
 
     pub fn observe_with_latency(&self) -> (Observation, Option<Latency>) {
-        self.look().unwrap_or_else(|reason| (Observation::Unknown(printable(&reason).into_owned()), None))
+        self.look().unwrap_or_else(|reason| (Observation::Unknown(shown(&reason)), None))
     }
 
     /// How many kube-proxies run, where `observation` or the list of processes tells.
@@ -58,7 +60,7 @@ impl Finder {
         find().ok()?.iter().find_map(|one| kubeconfig::borrowed(&one.candidate, one.launch.as_ref().ok()?))
     }
 
-    fn look(&self) -> Result<Sighting, String> {
+    fn look(&self) -> Result<Sighting, Error> {
         let given = self.url.as_deref().map(port::addresses_of_url).transpose()?;
         let found = the_only_one(find()?)?;
         let port = match (&given, &found) {
@@ -77,12 +79,10 @@ impl Finder {
                 let found = found.filter(|found| found.is_certain());
                 Ok(answering(found.as_ref(), port, answers))
             }
-            (Some((_, Err(reason))), Some(found)) => silent(&found, reason),
-            (None, Some(found)) => silent(&found, "it is not listening on its metrics port".into()),
+            (Some((_, Err(reason))), Some(found)) => silent(found, reason),
+            (None, Some(found)) => silent(found, Error::NotListening),
             (Some((_, Err(reason))), None) => Err(reason),
-            (None, None) if process::host_is_hidden(&self.host_root) => {
-                Err("the host's processes are hidden from this container: it needs hostPID".into())
-            }
+            (None, None) if process::host_is_hidden(&self.host_root) => Err(Error::HostHidden),
             (None, None) => Ok((Observation::Absent, None)),
         }
     }
@@ -106,25 +106,24 @@ impl Found {
     }
 }
 
-fn find() -> Result<Vec<Found>, String> {
+fn find() -> Result<Vec<Found>, Error> {
     let mut found = Vec::new();
     for candidate in process::candidates()? {
         let read = launch::read(candidate.program, &candidate.arguments, &candidate.view).transpose();
         let config = read.as_ref().and_then(|read| Some(&read.as_ref().ok()?.stored.config));
         let port = port::held_by(&candidate, &port::likely_addresses(config))?;
         if read.is_some() || port.is_some() {
-            let launch = read.unwrap_or_else(|| Err("kube-proxy is disabled from the next start".into()));
+            let launch = read.unwrap_or(Err(Error::Disabled));
             found.push(Found { candidate, launch, port });
         }
     }
     Ok(found)
 }
 
-fn the_only_one(found: Vec<Found>) -> Result<Option<Found>, String> {
+fn the_only_one(found: Vec<Found>) -> Result<Option<Found>, Error> {
     let (mut certain, mut possible): (Vec<_>, Vec<_>) = found.into_iter().partition(Found::is_certain);
     if certain.len() > 1 {
-        let names: Vec<_> = certain.iter().map(Found::name).collect();
-        return Err(format!("{} kube-proxies run at once: {}", names.len(), names.join(" and ")));
+        return Err(Error::Several(certain.iter().map(Found::name).collect()));
     }
     Ok(certain.pop().or(possible.pop()))
 }
@@ -133,12 +132,12 @@ fn answering(found: Option<&Found>, port: Port, answers: Answers) -> Sighting {
     let Answers { mode, metrics, config } = answers;
     let sync = match &metrics {
         Ok(metrics) => metrics.sync(),
-        Err(reason) => SyncState::Unknown { reason: printable(reason).into_owned() },
+        Err(reason) => SyncState::Unknown { reason: shown(reason) },
     };
     let mut proxy = describe(found, mode, sync, metrics.as_ref().ok().and_then(|metrics| metrics.release));
     match config {
         Ok(config) => proxy.config = Some(config),
-        Err(problem) => proxy.problems.push(printable(&problem).into_owned()),
+        Err(problem) => proxy.problems.push(shown(&problem)),
     }
     let instance = port.listener.inode;
     let latency = metrics.ok().map(|metrics| Latency {
@@ -150,14 +149,18 @@ fn answering(found: Option<&Found>, port: Port, answers: Answers) -> Sighting {
     (Observation::Running(Box::new(proxy)), latency)
 }
 
-fn silent(found: &Found, reason: String) -> Result<Sighting, String> {
+fn shown(error: &Error) -> String {
+    printable(&error.to_string()).into_owned()
+}
+
+fn silent(found: Found, reason: Error) -> Result<Sighting, Error> {
     let mode = found.unchanged().and_then(|launch| launch.stored.config.mode).filter(|_| found.is_certain());
-    let mode = mode.ok_or_else(|| {
-        let cause = found.launch.as_ref().err().map(|problem| format!(" ({problem})")).unwrap_or_default();
-        format!("{} runs, but {reason}, and its settings do not prove a kube-proxy mode{cause}", found.name())
-    })?;
-    let sync = SyncState::Unknown { reason: printable(&reason).into_owned() };
-    Ok((Observation::Running(Box::new(describe(Some(found), mode, sync, None))), None))
+    let Some(mode) = mode else {
+        let (process, reason) = (found.name(), Box::new(reason));
+        return Err(Error::ModeUnproven { process, reason, settings: found.launch.err().map(Box::new) });
+    };
+    let sync = SyncState::Unknown { reason: shown(&reason) };
+    Ok((Observation::Running(Box::new(describe(Some(&found), mode, sync, None))), None))
 }
 
 fn describe(
@@ -169,7 +172,7 @@ fn describe(
     let default = release.map(|release| release.default_mode());
     let stored = match found {
         None => Err("its process was not found, so neither was its configuration".to_owned()),
-        Some(Found { launch: Err(problem), .. }) => Err(problem.clone()),
+        Some(Found { launch: Err(problem), .. }) => Err(problem.to_string()),
         Some(Found { launch: Ok(Launch { stored, .. }), candidate, .. }) => {
             let hidden =
                 candidate.program == Program::K3s && stored.config.mode.is_none() && default != Some(mode);

@@ -9,7 +9,7 @@ use std::{
 use proxyshift_model::{Flags, ProxyConfig, ProxyProcess, StoredConfig, first_document};
 use serde_json::Value;
 
-use crate::{ProcessView, process::Program};
+use crate::{ProcessView, error::Error, process::Program};
 
 const K3S_CONFIG: &str = "/etc/rancher/k3s/config.yaml";
 
@@ -23,7 +23,7 @@ pub struct Launch {
 }
 
 /// `None` when the program is told to run no kube-proxy.
-pub fn read(program: Program, arguments: &[String], view: &ProcessView) -> Result<Option<Launch>, String> {
+pub fn read(program: Program, arguments: &[String], view: &ProcessView) -> Result<Option<Launch>, Error> {
     let mut files = Files { view, changed: SystemTime::UNIX_EPOCH };
     let own = Flags::parse(arguments);
     let (flags, flags_file) = match program {
@@ -44,8 +44,7 @@ pub fn read(program: Program, arguments: &[String], view: &ProcessView) -> Resul
             StoredConfig { config, file: Some(path.into()), flags: flags.clone(), document }
         }
         None => {
-            let config = ProxyConfig::from_flags(&flags)
-                .map_err(|error| format!("cannot read kube-proxy's flags: {error}"))?;
+            let config = ProxyConfig::from_flags(&flags).map_err(|error| Error::Flags(error.into()))?;
             StoredConfig { config, file: flags_file, flags: flags.clone(), document: None }
         }
     };
@@ -69,20 +68,20 @@ struct Files<'a> {
 }
 
 impl Files<'_> {
-    fn read(&mut self, path: &Path) -> Result<Vec<u8>, String> {
+    fn read(&mut self, path: &Path) -> Result<Vec<u8>, Error> {
         let (bytes, changed) = self.view.read(path).map_err(unreadable(path))?;
         self.changed = self.changed.max(changed);
         Ok(bytes)
     }
 }
 
-fn unreadable<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> String {
-    move |error| format!("cannot read {}: {error}", path.display())
+fn unreadable<E: std::error::Error + Send + Sync + 'static>(path: &Path) -> impl FnOnce(E) -> Error {
+    move |error| Error::File(path.into(), error.into())
 }
 
 /// MicroK8s keeps the flags in a file, with quotes and `${VARIABLES}`.
-fn kubelite_flags(own: &Flags, files: &mut Files) -> Result<(Flags, Option<PathBuf>), String> {
-    let path = Path::new(own.value("proxy-args-file").ok_or("kubelite has no --proxy-args-file")?);
+fn kubelite_flags(own: &Flags, files: &mut Files) -> Result<(Flags, Option<PathBuf>), Error> {
+    let path = Path::new(own.value("proxy-args-file").ok_or(Error::NoArgsFile)?);
     let text = String::from_utf8_lossy(&files.read(path)?).replace(['"', '\'', '\u{feff}'], "");
     let expand = |word: &str| {
         let mut parts = word.split("${");
@@ -99,7 +98,7 @@ fn kubelite_flags(own: &Flags, files: &mut Files) -> Result<(Flags, Option<PathB
 
 /// k3s reads `config.yaml`, then `config.yaml.d`, then its command line. A later source replaces the
 /// list, unless its key ends in `+`.
-fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<PathBuf>)>, String> {
+fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<PathBuf>)>, Error> {
     let main = own.value("config").or(files.view.variable("K3S_CONFIG_FILE")).unwrap_or(K3S_CONFIG);
     let drop_ins = PathBuf::from(format!("{main}.d"));
     let names = match files.view.list(&drop_ins) {
@@ -137,7 +136,7 @@ mod tests {
     use super::*;
     use crate::view::tests::root_with;
 
-    fn stored(program: Program, line: &str, files: &[(&str, &str)]) -> Result<Option<StoredConfig>, String> {
+    fn stored(program: Program, line: &str, files: &[(&str, &str)]) -> Result<Option<StoredConfig>, Error> {
         let (_root, view) = root_with(files, &[]);
         let arguments: Vec<_> = line.split(' ').map(str::to_owned).collect();
         Ok(read(program, &arguments, &view)?.map(|launch| launch.stored))
@@ -153,7 +152,10 @@ mod tests {
             (None, Some("/c".into()), false)
         );
         assert!(
-            stored(Program::KubeProxy, line, &[]).unwrap_err().starts_with("cannot read /c: No such file")
+            stored(Program::KubeProxy, line, &[])
+                .unwrap_err()
+                .to_string()
+                .starts_with("cannot read /c: No such file")
         );
     }
 
@@ -173,7 +175,7 @@ mod tests {
             (given.config.mode, given.config.strict_arp, given.file),
             (Some(Mode::Nftables), false, None)
         );
-        assert_eq!(stored(Program::K3s, "k3s server --disable-kube-proxy", &files), Ok(None));
+        assert_eq!(stored(Program::K3s, "k3s server --disable-kube-proxy", &files).unwrap(), None);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Finds this node's kube-proxy and asks it what it is doing. Changes nothing, and runs no program.
 
+mod error;
 mod finder;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -8,6 +9,7 @@ mod launch;
 mod listener;
 mod metrics;
 mod port;
+mod postmortem;
 mod process;
 mod view;
 
@@ -17,4 +19,6 @@ pub use launch::as_given;
 pub use listener::{Listening, listening};
 pub use metrics::{Histogram, Latency, LatencyKind};
 pub use port::progress;
+pub use postmortem::{ProxyWatch, last_errors};
+pub use process::{identify, is_alive};
 pub use view::{ProcessView, Resolved};

@@ -11,6 +11,7 @@ use proxyshift_model::{Family, Mode, ProxyConfig, SyncState, printable};
 use ureq::{Agent, http::Uri};
 
 use crate::{
+    error::Error,
     listener::{self, Listener},
     metrics::{LatencyKind, Metrics},
     process::Candidate,
@@ -33,14 +34,14 @@ pub struct Port {
 
 pub struct Answers {
     pub mode: Mode,
-    pub metrics: Result<Metrics, String>,
-    pub config: Result<ProxyConfig, String>,
+    pub metrics: Result<Metrics, Error>,
+    pub config: Result<ProxyConfig, Error>,
 }
 
 /// The addresses that `--kube-proxy-url` stands for.
-pub fn addresses_of_url(url: &str) -> Result<Vec<SocketAddr>, String> {
+pub fn addresses_of_url(url: &str) -> Result<Vec<SocketAddr>, Error> {
     let url = url.trim().to_ascii_lowercase();
-    let wrong = |problem: &str| format!("the kube-proxy URL \"{}\" {problem}", printable(&url));
+    let wrong = |problem| Error::Url(printable(&url).into_owned(), problem);
     let uri: Uri = url.parse().map_err(|_| wrong("is not like http://127.0.0.1:10249"))?;
     if uri.scheme_str().is_some_and(|scheme| scheme != "http") {
         return Err(wrong("must start with http://"));
@@ -81,7 +82,7 @@ fn addresses_of(text: &str) -> Option<Vec<SocketAddr>> {
 }
 
 /// The first of `addresses` that has a listener, preferring one that root owns.
-pub fn listening(addresses: &[SocketAddr]) -> Result<Option<Port>, String> {
+pub fn listening(addresses: &[SocketAddr]) -> Result<Option<Port>, Error> {
     let mut other = None;
     for &address in addresses {
         // Proving from /proc that nobody listens makes the kernel walk its whole table of connections.
@@ -98,7 +99,7 @@ pub fn listening(addresses: &[SocketAddr]) -> Result<Option<Port>, String> {
 }
 
 /// The first of `addresses` on which this very process listens.
-pub fn held_by(candidate: &Candidate, addresses: &[SocketAddr]) -> Result<Option<Port>, String> {
+pub fn held_by(candidate: &Candidate, addresses: &[SocketAddr]) -> Result<Option<Port>, Error> {
     for &address in addresses {
         if let Some(port) =
             find(address)?.filter(|port| candidate.sockets().any(|inode| inode == port.listener.inode))
@@ -136,19 +137,16 @@ fn agent() -> Agent {
     settings.input_buffer_size(2 * LARGEST_HEAD).output_buffer_size(4 << 10).build().new_agent()
 }
 
-fn find(address: SocketAddr) -> Result<Option<Port>, String> {
-    let found = listener::find(address).map_err(|error| format!("cannot list TCP listeners: {error}"))?;
+fn find(address: SocketAddr) -> Result<Option<Port>, Error> {
+    let found = listener::find(address).map_err(|error| Error::List("TCP listeners", error))?;
     Ok(found.map(|listener| Port { address, listener }))
 }
 
 impl Port {
-    pub fn ask(&self) -> Result<Answers, String> {
+    pub fn ask(&self) -> Result<Answers, Error> {
         let Port { address, listener } = *self;
         if listener.uid != 0 {
-            return Err(format!(
-                "{address} belongs to user {}, not root, so it is not believed",
-                listener.uid
-            ));
+            return Err(Error::PortNotRoots(address, listener.uid));
         }
         let agent = agent();
         let mode = self.mode(&agent)?;
@@ -158,12 +156,12 @@ impl Port {
         });
         // Otherwise one process's mode could be paired with its successor's sync.
         if find(address)?.map(|now| now.listener) != Some(listener) {
-            return Err(format!("{address} changed hands while it was being read"));
+            return Err(Error::PortChangedHands(address));
         }
         Ok(Answers { mode, metrics, config })
     }
 
-    fn mode(&self, agent: &Agent) -> Result<Mode, String> {
+    fn mode(&self, agent: &Agent) -> Result<Mode, Error> {
         self.get(agent, "proxyMode", LARGEST_MODE, |page| Ok(std::io::read_to_string(page)?.parse()?))
     }
 
@@ -172,8 +170,8 @@ impl Port {
         agent: &Agent,
         page: &str,
         limit: u64,
-        read: impl FnOnce(&mut dyn BufRead) -> Result<T, Box<dyn std::error::Error>>,
-    ) -> Result<T, String> {
+        read: impl FnOnce(&mut dyn BufRead) -> Result<T, Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Result<T, Error> {
         let url = format!("http://{}/{page}", self.address);
         let fetch = || {
             let response = agent.get(&url).call()?;
@@ -182,7 +180,7 @@ impl Port {
             }
             read(&mut BufReader::new(response.into_body().into_with_config().limit(limit).reader()))
         };
-        fetch().map_err(|error| format!("cannot read {url}: {error}"))
+        fetch().map_err(|error| Error::Page(url, error))
     }
 }
 
@@ -212,9 +210,14 @@ mod tests {
     #[test]
     fn urls_are_read_as_people_type_them() {
         for url in ["http://127.0.0.1:9/", " HTTP://127.0.0.1:9/metrics\n", "127.0.0.1:9"] {
-            assert_eq!(addresses_of_url(url), Ok(vec!["127.0.0.1:9".parse().unwrap()]), "{url}");
+            assert_eq!(addresses_of_url(url).unwrap(), ["127.0.0.1:9".parse().unwrap()], "{url}");
         }
-        assert!(addresses_of_url("https://127.0.0.1:9").unwrap_err().ends_with("must start with http://"));
+        assert!(
+            addresses_of_url("https://127.0.0.1:9")
+                .unwrap_err()
+                .to_string()
+                .ends_with("must start with http://")
+        );
     }
 
     #[test]
@@ -233,7 +236,7 @@ mod tests {
                     write!(&stream, "HTTP/1.1 {reply}").unwrap();
                 });
                 let error = port.ask().err().unwrap();
-                assert!(error.contains(problem), "{error}");
+                assert!(error.to_string().contains(problem), "{error}");
             });
         }
     }

@@ -9,9 +9,10 @@ use std::{
 };
 
 use procfs::{Current, ProcError, Uptime, process::Process};
-use proxyshift_model::{Flags, Form, ProxyProcess};
+use proxyshift_model::{Flags, Form, ProcessId, ProxyProcess};
 
 use crate::ProcessView;
+use crate::error::Error;
 
 const CAP_NET_ADMIN: u64 = 1 << 12;
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -49,12 +50,12 @@ impl Candidate {
     }
 }
 
-pub fn candidates() -> Result<Vec<Candidate>, String> {
+pub fn candidates() -> Result<Vec<Candidate>, Error> {
     if !nix::unistd::geteuid().is_root() {
-        return Err("only root can examine kube-proxy's process".into());
+        return Err(Error::NotRoot);
     }
     let mut found = Vec::new();
-    for entry in fs::read_dir("/proc").map_err(|error| format!("cannot list /proc: {error}"))?.flatten() {
+    for entry in fs::read_dir("/proc").map_err(|error| Error::List("/proc", error))?.flatten() {
         let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
         // One short read a process keeps this cheap on a full node.
         let mut name = [0; 16];
@@ -67,7 +68,7 @@ pub fn candidates() -> Result<Vec<Candidate>, String> {
             Ok(candidate) => found.extend(candidate),
             Err(_) if has_ended(pid) => {}
             Err(error) => {
-                return Err(format!("cannot examine process {pid}, which may be kube-proxy: {error}"));
+                return Err(Error::Examine(pid, error.into()));
             }
         }
     }
@@ -157,6 +158,16 @@ pub fn host_is_hidden(host_root: &Path) -> bool {
         && (std::process::id() == 1
             || namespace(host_root.join("proc/1"), "pid").is_ok_and(|hosts| hosts != ours)
             || in_pod_of_our_own())
+}
+
+/// `None` once it has ended.
+pub fn identify(pid: i32) -> Option<ProcessId> {
+    let stat = procfs::process::Process::new(pid).and_then(|process| process.stat()).ok()?;
+    (stat.state != 'Z').then_some((pid, stat.starttime))
+}
+
+pub fn is_alive(process: ProcessId) -> bool {
+    identify(process.0) == Some(process)
 }
 
 #[cfg(test)]

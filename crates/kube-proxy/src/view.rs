@@ -103,15 +103,19 @@ impl ProcessView {
         Ok(Resolved { path: here.components().collect(), changed })
     }
 
-    /// Reads a plain file of at most 1 MiB, and says when it last changed.
-    pub fn read(&self, path: &Path) -> io::Result<(Vec<u8>, SystemTime)> {
-        let resolved = self.resolve(path)?;
-        let path = self.outside(&resolved.path);
+    /// Never a FIFO or a device.
+    pub fn open_plain(&self, path: &Path) -> io::Result<File> {
+        let path = self.outside(&self.resolve(path)?.path);
         if !fs::symlink_metadata(&path)?.is_file() {
             return Err(io::Error::other("it is not a plain file"));
         }
-        let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-        let file = File::options().read(true).custom_flags(flags.bits()).open(path)?;
+        File::options().read(true).custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits()).open(path)
+    }
+
+    /// Reads a plain file of at most 1 MiB, and says when it last changed.
+    pub fn read(&self, path: &Path) -> io::Result<(Vec<u8>, SystemTime)> {
+        let resolved = self.resolve(path)?;
+        let file = self.open_plain(&resolved.path)?;
         let mut bytes = Vec::new();
         (&file).take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
         if bytes.len() as u64 > LARGEST_FILE {

@@ -1,7 +1,7 @@
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
-use proxyshift_terminal::Page;
+use proxyshift_terminal::{Exit, Format, Page};
 
-use crate::{commands::*, connection::Connection, exit::Exit, output::Format};
+use crate::{commands::*, connection::Connection};
 
 const EXAMPLES: &str = "\
 From start to end:
@@ -30,9 +30,9 @@ pub struct Cli {
         short,
         long,
         global = true,
-        value_enum,
+        value_parser = Format::parser(&[Format::Table, Format::Wide, Format::Json, Format::Yaml, Format::Markdown, Format::Html]),
         value_name = "FORMAT",
-        default_value_t,
+        default_value = "table",
         ignore_case = true
     )]
     #[arg(help_heading = "Global options")]
@@ -102,7 +102,7 @@ pub fn run() -> Exit {
         result
     });
     result.unwrap_or_else(|error| {
-        format.error(&error);
-        Exit::of_error(&error)
+        format.error("kubectl proxyshift", &error);
+        crate::exit_of(&error)
     })
 }

@@ -3,11 +3,9 @@
 use anyhow::{Context, anyhow};
 use proxyshift_cluster::ProxyDaemonSet;
 use proxyshift_model::{Mode, ProxyConfig, Setting, Translation};
-use proxyshift_terminal::{BAD, GOOD, PLAIN, Page};
+use proxyshift_terminal::{BAD, GOOD, PLAIN, Page, yaml};
 use serde_json::{Value, json};
 use similar::TextDiff;
-
-use crate::output::yaml;
 
 pub struct Translated {
     /// The ConfigMap's key.

@@ -8,6 +8,7 @@ mod fixtures;
 pub mod fuzzing;
 mod mode;
 mod net;
+mod parity;
 mod period;
 mod probe;
 mod proxy;
@@ -18,7 +19,9 @@ mod residue;
 mod service_map;
 mod signals;
 mod status;
+mod step;
 mod text;
+mod virtual_server;
 mod yaml;
 
 pub use config::{
@@ -32,11 +35,12 @@ pub use fixtures::{
 };
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
-pub use period::period;
+pub use parity::{Comparison, Parity};
+pub use period::{PeriodError, period};
 pub use probe::{ProbeResult, ProbeStatus};
 pub use proxy::{
-    ClusterNetwork, ConfiguredMode, Form, KubeProxy, LONGEST_PORT_NAME, Observation, ProxyProcess,
-    StoredConfig, SyncState,
+    ClusterNetwork, ConfiguredMode, Form, KubeProxy, LONGEST_PORT_NAME, Observation, Postmortem, ProcessId,
+    ProxyProcess, StoredConfig, SyncState,
 };
 pub use record::{ComparedSignal, Ended, Move, NodeRecord, Raised, Verification};
 pub use release::Release;
@@ -46,6 +50,8 @@ pub use service_map::{
     Client, Frontend, FrontendAddress, Handling, NodePortAddresses, PodTraffic, Route, ServiceMap,
 };
 pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, SignalVerdict};
-pub use status::{Phase, Status, keys};
+pub use status::{Phase, Stage, Status, keys};
+pub use step::Step;
 pub use text::{clipped, counted, printable};
-pub use yaml::first_document;
+pub use virtual_server::{Listener, RealServer, VirtualServer};
+pub use yaml::{SyntaxError, first_document};

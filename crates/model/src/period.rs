@@ -3,11 +3,19 @@ use std::time::Duration;
 /// Much longer would overflow a deadline, and nothing here is worth waiting a year for.
 const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum PeriodError {
+    #[error("it must be at most 7 days")]
+    TooLong,
+    #[error(transparent)]
+    Syntax(#[from] humantime::DurationError),
+}
+
 /// A duration as people type it, in a flag or an annotation.
-pub fn period(text: &str) -> Result<Duration, String> {
+pub fn period(text: &str) -> Result<Duration, PeriodError> {
     match humantime::parse_duration(text.trim_start_matches('\u{feff}').trim()) {
-        Ok(period) if period > LONGEST => Err("it must be at most 7 days".to_owned()),
-        parsed => parsed.map_err(|error| error.to_string()),
+        Ok(period) if period > LONGEST => Err(PeriodError::TooLong),
+        parsed => Ok(parsed?),
     }
 }
 
@@ -21,7 +29,11 @@ mod tests {
             assert_eq!(period(text), Ok(Duration::from_secs(5400)), "{text}");
         }
         for (text, cause) in [("90", "unit needed"), ("90M", "at most 7 days"), ("90 Min", "\"Min\"")] {
-            assert!(period(text).is_err_and(|error| error.contains(cause)), "{text}: {:?}", period(text));
+            assert!(
+                period(text).is_err_and(|error| error.to_string().contains(cause)),
+                "{text}: {:?}",
+                period(text)
+            );
         }
     }
 }

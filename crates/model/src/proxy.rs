@@ -1,4 +1,4 @@
-use std::{net::IpAddr, path::PathBuf};
+use std::{fmt, net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -9,6 +9,9 @@ use crate::{Backend, Family, Flags, Mode, ProxyConfig, Release};
 
 /// nftables mode puts a Service port's name in a comment, and nft refuses a longer one.
 pub const LONGEST_PORT_NAME: usize = 128;
+
+/// A pid, and its start in clock ticks since boot.
+pub type ProcessId = (i32, u64);
 
 /// What one look for this node's kube-proxy found.
 #[derive(Clone, Debug, PartialEq)]
@@ -78,6 +81,10 @@ impl KubeProxy {
             stored: None,
             problems: Vec::new(),
         }
+    }
+
+    pub fn process_id(&self) -> Option<ProcessId> {
+        self.process.as_ref().map(|process| (process.pid, process.start_ticks))
     }
 
     /// What it would start with; failing that, what it runs with.
@@ -164,5 +171,24 @@ impl SyncState {
 
     pub fn latest(&self) -> Option<Timestamp> {
         self.last(Family::V4).max(self.last(Family::V6))
+    }
+}
+
+/// What a kube-proxy that failed has left to go by.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Postmortem {
+    /// Such as "exit status: 1".
+    pub ending: Option<String>,
+    pub log: Vec<String>,
+    /// The command that shows its log, where we cannot read that.
+    pub log_command: Option<String>,
+}
+
+/// It goes on from the sentence that says what went wrong.
+impl fmt::Display for Postmortem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ending.iter().try_for_each(|ending| write!(f, " ({ending})"))?;
+        self.log_command.iter().try_for_each(|command| write!(f, "; see `{command}`"))?;
+        if self.log.is_empty() { Ok(()) } else { write!(f, "; its log says: {}", self.log.join("; ")) }
     }
 }

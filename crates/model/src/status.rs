@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{clipped, printable};
+use crate::{Step, clipped, printable};
 
 /// The names that proxyshift uses on a Node.
 pub mod keys {
@@ -46,6 +46,29 @@ impl fmt::Display for Phase {
     }
 }
 
+/// Where a request has got to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Running,
+    /// For another change to the node to end.
+    Waiting,
+    Done,
+    /// It had run before, and shows that outcome.
+    Repeated,
+    #[serde(untagged)]
+    Handover(Step),
+    /// Of a later release.
+    #[serde(untagged)]
+    Other(String),
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(json!(self).as_str().unwrap_or_default())
+    }
+}
+
 /// How a request stands: the value of the status annotation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -53,7 +76,13 @@ pub struct Status {
     /// The annotation's value as the operator wrote it.
     pub request: String,
     pub phase: Phase,
-    pub step: String,
+    pub step: Stage,
+    /// The step is one of the way back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub turning_back: bool,
+    /// While the node waits for someone else to restart kube-proxy: when it will give that up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub armed_until: Option<Timestamp>,
     pub message: String,
     pub started: Timestamp,
     pub finished: Option<Timestamp>,
@@ -76,7 +105,9 @@ impl Status {
             schema: SCHEMA,
             request: clipped(request, 256),
             phase: Phase::Running,
-            step: "running".into(),
+            step: Stage::Running,
+            turning_back: false,
+            armed_until: None,
             message: String::new(),
             started: now,
             finished: None,
@@ -88,7 +119,8 @@ impl Status {
     }
 
     pub fn finish(self, phase: Phase, message: String, summary: Value, now: Timestamp) -> Status {
-        Status { phase, step: "done".into(), message, finished: Some(now), summary, ..self }.fitted()
+        let done = Status { step: Stage::Done, turning_back: false, armed_until: None, ..self };
+        Status { phase, message, finished: Some(now), summary, ..done }.fitted()
     }
 
     /// How many bytes of JSON a summary may have beside the other fields.
@@ -109,7 +141,9 @@ impl Status {
     /// The texts fit even when JSON escapes every byte. The summary loses its largest fields first.
     fn fitted(mut self) -> Status {
         self.request = clipped(&self.request, 256);
-        self.step = clipped(&printable(&self.step), 64);
+        if let Stage::Other(name) = &mut self.step {
+            *name = clipped(&printable(name), 64);
+        }
         self.message = clipped(&printable(&self.message), 3000);
         let summary = std::mem::take(&mut self.summary);
         self.waived = self.waived.iter().take(48).map(|id| clipped(&printable(id), 40)).collect();
@@ -141,7 +175,7 @@ mod tests {
     use super::*;
 
     fn finished(text: &str, summary: Value) -> Status {
-        let begun = Status { step: text.into(), ..Status::begin(text, Timestamp::MIN) };
+        let begun = Status { step: Stage::Other(text.into()), ..Status::begin(text, Timestamp::MIN) };
         Status { message: text.into(), finished: Some(Timestamp::MIN), summary, ..begun }
     }
 

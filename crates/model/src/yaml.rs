@@ -7,15 +7,20 @@ const MOST_NODES: usize = 20_000;
 /// With aliases written out.
 const LARGEST_TEXT: usize = 2 << 20;
 
+/// It quotes no line, since the file may hold a secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct SyntaxError(String);
+
 /// Reads as Kubernetes' programs do: UTF-8 or UTF-16, only the first document, and the last of a repeated
-/// key. `None` if there is no document. The error quotes no line, since the file may hold a secret.
-pub fn first_document(mut bytes: &[u8]) -> Result<Option<Value>, String> {
+/// key. `None` if there is no document.
+pub fn first_document(mut bytes: &[u8]) -> Result<Option<Value>, SyntaxError> {
     let options = serde_saphyr::options! {
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
         budget: serde_saphyr::budget! { max_nodes: MOST_NODES, max_total_scalar_bytes: LARGEST_TEXT },
     };
     let first = serde_saphyr::read_with_options(&mut bytes, options).next();
-    first.transpose().map_err(|error| error.without_snippet().to_string())
+    first.transpose().map_err(|error| SyntaxError(error.without_snippet().to_string()))
 }
 
 #[cfg(test)]
@@ -44,7 +49,7 @@ mod tests {
 
     #[test]
     fn an_error_names_the_line_and_quotes_none() {
-        let error = first_document(b"a:\n  token: secret\n b: c").unwrap_err();
+        let error = first_document(b"a:\n  token: secret\n b: c").unwrap_err().0;
         assert!(error.contains("line 3") && !error.contains("secret"), "{error}");
     }
 }

@@ -9,10 +9,10 @@ use std::{
 use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Object, Owned, Plane, Summary, catalogue, routes};
 use proxyshift_kernel::{
-    Snapshot,
+    Pruning, Snapshot,
     ipvs::Listener,
     ruleset::TableId,
-    twin::{Image, Network, Pruning},
+    twin::{Image, Network},
 };
 use proxyshift_kube_proxy::{Listening, listening};
 use proxyshift_model::{Family, Form, Frontend, KubeProxy, Mode, Observation, Protocol, Setting};
@@ -179,7 +179,7 @@ impl<'a> Copy<'a> {
             Services::read(&mut assessment, &planes, health_checks).map(|services| (assessment, services))
         })?;
         before.forget_affinity(node.observation)?;
-        let is_whole = services.puzzle.is_none() || in_service;
+        let is_whole = services.not_understood.is_none() || in_service;
         let translated =
             tracked.into_iter().filter_map(|(flow, translated)| translated.then_some(flow)).collect();
         Ok((

@@ -6,7 +6,7 @@ use std::{
     panic, thread,
 };
 
-use proxyshift_dataplane::{Plane, Standing, catalogue, routes};
+use proxyshift_dataplane::{Plane, Usage, catalogue, routes};
 use proxyshift_kernel::{ipvs, twin::Inside};
 use proxyshift_kube_proxy::as_given;
 use proxyshift_model::{
@@ -131,7 +131,7 @@ impl<'a> Move<'a> {
         compare(Phase::During)?;
         // Between ipvs and iptables modes, which share chains, the old rules go only once the new are there.
         if self.involves(Mode::Nftables) {
-            stage.remove(&self.moved(), |owned| owned.standing != Standing::Live)?;
+            stage.remove(&self.moved(), |owned| owned.usage != Usage::Live)?;
             compare(Phase::During)?;
         }
         Ok(Some(stage))
@@ -197,7 +197,7 @@ impl<'a> Move<'a> {
         let stored = &proxy.stored.clone().or_else(|| as_given(process)).ok_or(Error::ProxyHidden)?;
         let (Copy { services, assessment, listeners, .. }, moved) = (self.copy, self.moved());
         let Some(mut stage) = self.fixed_stage(fix)? else { return Ok(Err(Refusal(Vec::new()))) };
-        stage.remove(&moved, |owned| owned.standing != Standing::Live)?;
+        stage.remove(&moved, |owned| owned.usage != Usage::Live)?;
         stage.listen(&listeners.iter().filter(|one| !one.is_held).copied().collect())?;
 
         let start = Start {

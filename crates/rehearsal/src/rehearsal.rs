@@ -47,7 +47,7 @@ pub fn rehearse(
     wants_fix: &dyn Fn(&Flow, &Change) -> bool,
 ) -> Result<Rehearsal, Error> {
     let copy = Copy::make(node, asked, node.observation.proxy().is_none())?;
-    if let Some(rule) = &copy.services.puzzle {
+    if let Some(rule) = &copy.services.not_understood {
         return Err(Error::NotUnderstood(rule.clone()));
     }
     let (the_move, mut control) = (Move { copy: &copy, target }, Control::new(&copy, target)?);

@@ -63,7 +63,7 @@ impl Precedence {
     fn among(tables: &[&Table], plane: Plane) -> Option<Precedence> {
         let own = tables.iter().find(|table| table.id == plane.nat_table())?;
         let found = Precedence { family: plane.family, contested: Vec::new(), exempt: Vec::new() };
-        let (mut search, all) = (Search { found, rules_left: MOST_RULES }, [Way::default()]);
+        let (mut search, all) = (Search { found, rules_left: MOST_RULES }, [Path::default()]);
         let seeing = |table: &&&Table| table.id.family.sees(plane.family);
         for table in tables.iter().filter(seeing).filter(|table| !catalogue::is_nftables_table(&table.id)) {
             for (chain, base) in table.hooked() {
@@ -102,15 +102,15 @@ fn may_run_first(table: &Table, priority: i32, own: &Table) -> bool {
 
 /// The packets that get to a rule.
 #[derive(Clone, Default)]
-struct Way {
+struct Path {
     pattern: Pattern,
     /// Only some of those in the pattern may.
     loose: bool,
 }
 
-impl Way {
+impl Path {
     /// `None` if no packet is left.
-    fn and(mut self, condition: Option<(Condition, bool)>) -> Option<Way> {
+    fn and(mut self, condition: Option<(Condition, bool)>) -> Option<Path> {
         match condition {
             Some((condition, holds)) if self.pattern.0.contains(&(condition.clone(), !holds)) => return None,
             Some(condition) if self.pattern.0.contains(&condition) => {}
@@ -139,7 +139,7 @@ struct Search {
 }
 
 impl Search {
-    fn follow(&mut self, table: &Table, rules: &[Rule], mut ways: Vec<Way>, place: Place) {
+    fn follow(&mut self, table: &Table, rules: &[Rule], mut ways: Vec<Path>, place: Place) {
         let family = self.found.family;
         let is_for_family = |rule: &&Rule| {
             rule.matches.iter().all(|condition| match condition.test {
@@ -155,9 +155,9 @@ impl Search {
             self.rules_left -= 1;
             let tests = rule.matches.iter().filter(|condition| !matches!(condition.test, Test::Family(_)));
             let conditions: Vec<_> = tests.map(|condition| Condition::of(condition, family)).collect();
-            let hit: Vec<Way> = ways
+            let hit: Vec<Path> = ways
                 .iter()
-                .filter_map(|way| conditions.iter().cloned().try_fold(way.clone(), Way::and))
+                .filter_map(|way| conditions.iter().cloned().try_fold(way.clone(), Path::and))
                 .collect();
 
             if rule.effects.iter().any(|effect| matches!(effect, Effect::SetMark { .. } | Effect::Unknown(_)))
@@ -187,7 +187,7 @@ impl Search {
         }
     }
 
-    fn contest(&mut self, ways: &[Way]) {
+    fn contest(&mut self, ways: &[Path]) {
         let contested = &mut self.found.contested;
         for way in ways {
             if !contested.contains(&way.pattern) {
@@ -201,9 +201,9 @@ impl Search {
 }
 
 /// Those of `ways` that fail one of a rule's conditions.
-fn missing(ways: Vec<Way>, conditions: &[Option<(Condition, bool)>]) -> Vec<Way> {
+fn missing(ways: Vec<Path>, conditions: &[Option<(Condition, bool)>]) -> Vec<Path> {
     if conditions.contains(&None) || ways.len() * conditions.len() > MOST_PATTERNS {
-        return ways.into_iter().map(|way| Way { loose: true, ..way }).collect();
+        return ways.into_iter().map(|way| Path { loose: true, ..way }).collect();
     }
     let opposites = || conditions.iter().flatten().map(|(condition, holds)| (condition.clone(), !holds));
     ways.iter().flat_map(|way| opposites().filter_map(|opposite| way.clone().and(Some(opposite)))).collect()

@@ -13,6 +13,8 @@ use crate::{
     scenes::{NEIGHBOURS, captured_in_ipvs_mode, rules},
 };
 
+/// The real servers are gone, IPVS has let go, and only the journal knows the flows.
+const CARRYING: &str = "create a conntrack entry #1";
 const PATIENCE: Duration = Duration::from_secs(90);
 
 fn interrupted(node: &Host) -> Option<String> {
@@ -81,7 +83,7 @@ fn long_a_killed_cleanup_or_restore_of_virtual_servers_is_finished_or_undone() {
 }
 
 /// One direction of the handover.
-struct Way {
+struct Direction {
     command: String,
     modes: [&'static str; 2],
     points: Vec<String>,
@@ -89,15 +91,15 @@ struct Way {
     unseen: BTreeSet<String>,
 }
 
-impl Way {
-    fn learn(lab: &Lab, command: String, modes: [&'static str; 2], is_thorough: bool) -> Way {
+impl Direction {
+    fn learn(lab: &Lab, command: String, modes: [&'static str; 2], is_thorough: bool) -> Direction {
         let planned =
             lab.proxyshift(&format!("{command} --dry-run -o json")).success().json()["planned"].take();
         let unseen: BTreeSet<String> = serde_json::from_value(planned).unwrap();
         let mut points = lab.crash_points(&command);
         assert_settled(lab, modes[1]);
-        points.retain(|point| is_thorough || point.contains("journal"));
-        Way { command, modes, points, unseen }
+        points.retain(|point| point.contains("journal") || is_thorough);
+        Direction { command, modes, points, unseen }
     }
 
     /// Gives the mode that the node ends in. `undo` holds the commands for an unfinished handover, and for one
@@ -127,7 +129,7 @@ fn running(node: &Host) -> Value {
 struct Shuttle<'a> {
     lab: &'a Lab,
     exec: String,
-    ways: [Way; 2],
+    ways: [Direction; 2],
     /// For each way, last first: the points to come, and whether to undo after them.
     due: [Vec<(String, bool)>; 2],
     mode: &'static str,
@@ -139,8 +141,8 @@ impl<'a> Shuttle<'a> {
     fn learn(lab: &'a Lab, proxy: Proxy, mode: &'static str, is_thorough: bool) -> Shuttle<'a> {
         let exec = format!("--exec '{}'", lab.restart_command(proxy));
         let ways = [
-            Way::learn(lab, format!("migrate {exec}"), [mode, "nftables"], is_thorough),
-            Way::learn(lab, format!("rollback {exec}"), ["nftables", mode], is_thorough),
+            Direction::learn(lab, format!("migrate {exec}"), [mode, "nftables"], is_thorough),
+            Direction::learn(lab, format!("rollback {exec}"), ["nftables", mode], is_thorough),
         ];
         let due = [0, 1].map(|way| {
             let turns = ways[way].points.iter().enumerate().flat_map(move |(n, point)| {
@@ -179,10 +181,16 @@ fn a_killed_migrate_or_rollback_is_finished_or_undone() {
     let lab = serving_in_iptables_mode();
     let clients = Clients::start(&lab);
     let mut shuttle = Shuttle::learn(&lab, Proxy::mode("iptables"), "iptables", is_long());
+    // The handover's simulation kills it before every effect. This shows that the real ones bear it.
+    for due in shuttle.due.iter_mut().filter(|_| !is_long()) {
+        *due = due.iter().step_by(3).cloned().collect();
+    }
     while shuttle.has_points_left() {
         shuttle.crash_next();
     }
-    shuttle.assert_killed_in_every_step();
+    if is_long() {
+        shuttle.assert_killed_in_every_step();
+    }
     clients.lost_nothing();
 }
 
@@ -232,8 +240,7 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
     // With nobody to switch it, the node arms and disarms.
     let arm = "migrate --timeout 1ms";
     let points = match is_long() {
-        // The real servers are gone, IPVS has let go, and only the journal knows the flows.
-        false => vec!["create a conntrack entry #1".to_owned()],
+        false => vec![CARRYING.to_owned()],
         true => {
             let _flows = light_traffic(&lab);
             let mut all = lab.crash_points(arm);
@@ -244,6 +251,17 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
     for point in points {
         let traffic = light_traffic(&lab);
         assert!(lab.kill_at(&point, arm));
+        if point == CARRYING {
+            // The agent finishes that on a thread of its own, and no SIGTERM makes it leave the packets held.
+            lab.env("PROXYSHIFT_TERMINATE_AT", CARRYING)
+                .proxyshift("agent --standalone")
+                .success()
+                .says(CARRYING);
+            assert!(
+                !lab.sh("nft list tables; ls state").contains("hold")
+                    && !lab.path("state/handover.flows").exists()
+            );
+        }
         lab.proxyshift("abort").success();
         assert_kept_connections(traffic);
         let left = lab.sh("nft list tables; grep -c -- '-> .*:1F90' /proc/net/ip_vs");

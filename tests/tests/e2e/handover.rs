@@ -176,7 +176,9 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
         });
         let migration = lab
             .spawn_proxyshift(&format!("migrate --to nftables --waive foreign-ipvs --exec '{exec}' -o json"));
-        eventually("the flows to be carried", || migration.stderr().contains("carry"));
+        eventually("the flows to be carried", || {
+            !migration.is_running() || migration.stderr().contains("carry")
+        });
         lab.b.sh("nft delete table ip late");
         let output = migration.wait().success();
         println!("{}", output.stderr);

@@ -3,7 +3,7 @@ use std::time::Duration;
 use proxyshift_model::{ProbeStatus, printable};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use super::rules::{Verdict, Verification};
+use proxyshift_driver::verification::{Verdict, Verification};
 
 /// One case for each probe, and one for the verdict.
 pub(super) fn render(found: &Verification) -> anyhow::Result<String> {

@@ -1,23 +1,18 @@
 //! Proves that a node serves its Services: by its rules, and by real traffic.
 
 mod junit;
-mod rules;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use proxyshift_conformance::Depth;
-use proxyshift_model::{FIXTURES_NAMESPACE, Phase, ProbeResult, ProbeStatus, clipped, counted};
+use proxyshift_driver::{
+    Host, Probes,
+    verification::{Verdict, Verification},
+};
+use proxyshift_model::{ProbeStatus, counted};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde_json::json;
 
-use self::rules::{Verdict, Verification};
-use crate::{
-    exit::Exit,
-    host::Host,
-    probing::{Probes, Targets},
-    requests::Outcome,
-    switching::duration,
-    terminal::{BAD, Format, GOOD, PLAIN, Page, WARN},
-};
+use crate::switching::{Targets, duration};
 
 pub const EXAMPLES: &str = "\
 With an operator's KUBECONFIG it makes echo pods and Services in the namespace proxyshift-verify, and removes them.
@@ -29,8 +24,6 @@ Examples:
 
 /// If this process dies, the cluster removes the fixtures after so long.
 const SHORT_LIFETIME: Duration = Duration::from_secs(300);
-const CATCHING_UP: Duration = Duration::from_secs(90);
-const FAILURES_SHOWN: usize = 8;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -62,18 +55,16 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
     }
     if args.keep.is_some() || probes.usable().is_err() {
         probes.create(args.image.as_deref(), args.keep.unwrap_or(SHORT_LIFETIME));
-        if probes.usable().is_ok() {
-            await_fixtures(host);
-        }
+        probes.await_rules(host);
     }
-    let mut found = verify(host, &probes, &args.targets, true);
+    let mut found = probes.verify(host, &args.targets.urls, true);
     let wants_traffic = args.keep.is_some() || args.image.is_some() || probes.has_created();
     if let (Verdict::Fine, true, Err(why)) = (&found.verdict, wants_traffic, probes.usable()) {
         (found.verdict, found.message) = (Verdict::Unknown, format!("{}: {why}", found.message));
     }
-    if args.keep.is_none() || probes.usable().is_err() {
+    if probes.has_created() && (args.keep.is_none() || probes.usable().is_err()) {
         found.skipped.extend(
-            probes.discard().err().map(|error| format!("the fixtures stay until they expire: {error}")),
+            probes.remove().err().map(|error| format!("the fixtures stay until they expire: {error}")),
         );
     }
     match format {
@@ -85,72 +76,6 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
         Verdict::Wrong => Exit::NotDone,
         Verdict::Unknown => Exit::CouldNotCheck,
     })
-}
-
-/// For the `verify` request. The summary is short, so that it fits the status annotation.
-pub fn outcome(host: &Host) -> Outcome {
-    let probes = Probes::find(host);
-    if probes.usable().is_ok() {
-        await_fixtures(host);
-    }
-    let found = verify(host, &probes, &host.targets, false);
-    let reading = proxyshift_handover::signals_so_far(host.finder.observe_with_latency().1, Vec::new());
-    let passed = found.probes.iter().filter(|probe| probe.status == ProbeStatus::Pass).map(ProbeResult::name);
-    let phase = match found.verdict {
-        Verdict::Fine => Phase::Succeeded,
-        Verdict::Wrong => Phase::Failed,
-        Verdict::Unknown => Phase::Blocked,
-    };
-    let failed = failures(&found.probes)
-        .take(FAILURES_SHOWN)
-        .map(|probe| clipped(&format!("{}: {}", probe.name(), probe.detail), 300));
-    let summary = json!({
-        "verdict": found.verdict,
-        "frontends": found.frontends,
-        "parity": found.parity.as_ref().map(ToString::to_string),
-        "api_differences": found.api.as_ref().map(|api| api.wrong),
-        "probes": ProbeResult::tally(&found.probes),
-        "failed_probes": failed.collect::<Vec<_>>(),
-        "passed_probes": passed.collect::<Vec<_>>(),
-        "sync": reading.sync,
-        "programming": reading.programming,
-        "conntrack": reading.conntrack,
-    });
-    Outcome { phase, message: clipped(&found.message, 1024), summary }
-}
-
-/// On a large or slow node, kube-proxy needs a while for new Services. That is no fault.
-pub fn await_fixtures(host: &Host) {
-    let start = Instant::now();
-    let is_behind = || {
-        rules::verify(host)
-            .api
-            .is_some_and(|api| api.failures.iter().any(|line| line.contains(FIXTURES_NAMESPACE)))
-    };
-    while is_behind() && start.elapsed() < CATCHING_UP {}
-}
-
-fn verify(host: &Host, probes: &Probes, targets: &Targets, may_change: bool) -> Verification {
-    let mut found = rules::verify(host);
-    found.probes = probes.run(host, targets, Depth::Full, may_change);
-    let tally = ProbeResult::tally(&found.probes);
-    let any_passed = found.probes.iter().any(|probe| probe.status == ProbeStatus::Pass);
-    (found.verdict, found.message) =
-        match (failures(&found.probes).next(), proxyshift_handover::pending(&host.state)) {
-            (Some(first), _) => {
-                (Verdict::Wrong, format!("Probes: {tally}. {} failed: {}", first.name(), first.detail))
-            }
-            (None, Ok(Some(handover))) => {
-                (Verdict::Unknown, format!("kube-proxy's rules do not decide the traffic: {handover}"))
-            }
-            (None, _) if any_passed => (found.verdict, format!("{}. Probes: {tally}", found.message)),
-            (None, _) => (found.verdict, format!("{}. No traffic was sent", found.message)),
-        };
-    found
-}
-
-fn failures(probes: &[ProbeResult]) -> impl Iterator<Item = &ProbeResult> {
-    probes.iter().filter(|probe| probe.status == ProbeStatus::Fail)
 }
 
 fn describe(page: &mut Page, found: &Verification) {

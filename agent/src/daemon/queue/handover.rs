@@ -1,18 +1,16 @@
 //! The requests that the runner runs, and how an abort gets through to them.
 
-use proxyshift_handover::{Step, pending, request_abort};
-use proxyshift_model::{Action, Phase, Request, Status, clipped, keys, printable};
+use proxyshift_driver::{pending, request_abort};
+use proxyshift_handover::{self as handover, Attempt, Event, Options};
+use proxyshift_model::{Action, Mode, Phase, Request, Stage, Status, Step, clipped, keys, printable};
 use proxyshift_state::Error;
 use serde_json::json;
 use tracing::warn;
 
 use super::{Queue, same_request};
 use crate::{
-    daemon::runner::{Progress, Runner},
-    requests::{
-        Attempt, Outcome, ended,
-        handover::{self, Course, Task},
-    },
+    daemon::runner::Runner,
+    requests::{Outcome, Try, ended},
 };
 
 const LONGEST_NOTICES: usize = 2000;
@@ -22,25 +20,34 @@ impl Queue<'_> {
         self.in_handover
     }
 
-    pub fn note_progress(&mut self, progress: &Progress) {
+    pub fn note_progress(&mut self, event: &Event) {
         let Some(mut status) = self.ledger.latest().filter(|_| self.in_handover).cloned() else { return };
-        match progress {
-            Progress::Began(step, course) => {
-                status.step = step.to_string();
+        // The latest comes first, so that it is never the one cut off.
+        let after =
+            |text: &str, earlier: &str| clipped(format!("{text} {earlier}").trim_end(), LONGEST_NOTICES);
+        match event {
+            Event::Began { step, attempt, is_turning_back } => {
+                (status.step, status.turning_back, status.armed_until) =
+                    (Stage::Handover(*step), *is_turning_back, None);
                 // It prepares again after a wait for a slot, whose advice no longer holds.
                 if *step == Step::Prepare {
                     status.message.clear();
                 }
-                if let (None, Some(course)) = (course_of(&status), course) {
-                    status.summary = json!(course);
+                if let (None, Some(attempt)) = (attempt_of(&status), attempt) {
+                    status.summary = json!(attempt);
                 }
             }
-            Progress::Ended(_) => return,
-            // The latest comes first, so that it is never the one cut off.
-            Progress::Notice(text) => {
-                status.message = clipped(format!("{text} {}", status.message).trim_end(), LONGEST_NOTICES);
+            Event::Ended(_) => return,
+            Event::Notice(text) => status.message = after(text, &status.message),
+            Event::Armed { instructions, until } => {
+                (status.message, status.armed_until) = (after(instructions, &status.message), *until)
             }
-            Progress::TurnedBack(text) => status.message = clipped(text, LONGEST_NOTICES),
+            Event::TurnedBack(reason) => {
+                (status.message, status.turning_back) =
+                    (after(&format!("Turning back: {reason}."), ""), true);
+                self.view
+                    .send_modify(|view| view.announce(true, "HandoverTurningBack", status.message.clone()));
+            }
         }
         self.show(status);
     }
@@ -55,7 +62,8 @@ impl Queue<'_> {
     /// An abort takes effect as it arrives. Its own turn only confirms that.
     pub(super) fn interrupt_for(&mut self, value: &str, shown: Option<&Status>, runner: &Runner) {
         if self.is_new_abort(value, shown) {
-            self.interrupted = pending(&self.host.state).ok().flatten();
+            self.interrupted =
+                pending(&self.host.state).ok().flatten().map(|journal| (journal.from, journal.to));
             runner.abort();
         } else if is_abort(value)
             && self.in_handover
@@ -86,15 +94,15 @@ impl Queue<'_> {
         request: Request,
         room: usize,
         runner: &mut Runner,
-    ) -> Option<Attempt> {
-        let (course, gives_way) = (course_of(status), self.gives_way(status));
-        if gives_way && course.is_none() {
-            return Some(Attempt::Done(withdrawn()));
+    ) -> Option<Try> {
+        let (earlier, gives_way) = (attempt_of(status), self.gives_way(status));
+        if gives_way && earlier.is_none() {
+            return Some(Try::Done(withdrawn()));
         }
         let soak = match status.soak.as_deref().map(proxyshift_model::period).transpose() {
-            Err(problem) if request.action == Action::Migrate && course.is_none() => {
+            Err(problem) if request.action == Action::Migrate && earlier.is_none() => {
                 let message = format!("{} is no duration such as 10m: {problem}", keys::SOAK_ANNOTATION);
-                return Some(Attempt::Done(ended(Phase::Rejected, message)));
+                return Some(Try::Done(ended(Phase::Rejected, message)));
             }
             soak => soak.unwrap_or_default(),
         };
@@ -103,30 +111,38 @@ impl Queue<'_> {
             Ok(lock) if !runner.is_running() => lock,
             Ok(_) | Err(Error::Busy(_)) => {
                 if aborts && let Err(error) = self.abort_anothers() {
-                    return Some(Attempt::Done(ended(Phase::Failed, error.to_string())));
+                    return Some(Try::Done(ended(Phase::Failed, error.to_string())));
                 }
-                return Some(Attempt::Busy);
+                return Some(Try::Busy);
             }
-            Err(error) => return Some(Attempt::Done(ended(Phase::Failed, error.to_string()))),
+            Err(error) => return Some(Try::Done(ended(Phase::Failed, error.to_string()))),
         };
-        let interrupted = self.interrupted.take_if(|_| aborts);
-        let task = Task { request, waived: status.waived.clone(), room, course, interrupted };
-        runner.start(lock, soak, move |node, lock| handover::run(node, lock, task));
+        let request = match request.action {
+            Action::Abort => handover::Request::Abort { interrupted: self.interrupted.take() },
+            Action::Rollback => handover::Request::Rollback,
+            _ => handover::Request::Migrate(request.mode.unwrap_or(Mode::Nftables)),
+        };
+        let options = Options {
+            waived: status.waived.clone(),
+            earlier: earlier.filter(|_| !aborts),
+            ..Options::default()
+        };
+        runner.start(lock, request, options, soak, room);
         if gives_way {
             runner.abort();
         }
         self.in_handover = true;
-        self.show(Status { step: "running".into(), message: String::new(), ..status.clone() });
+        self.show(Status { step: Stage::Running, message: String::new(), ..status.clone() });
         None
     }
 
     /// Asks whoever holds the lock to turn back, unless it already has.
-    fn abort_anothers(&mut self) -> Result<(), proxyshift_handover::Error> {
+    fn abort_anothers(&mut self) -> Result<(), proxyshift_driver::Error> {
         let running = pending(&self.host.state)?;
-        if running.as_ref().is_none_or(|running| running.failure.is_none()) {
+        if running.as_ref().is_none_or(|running| !running.is_turning_back()) {
             request_abort(&self.host.state)?;
         }
-        self.interrupted = running.or(self.interrupted.take());
+        self.interrupted = running.map(|journal| (journal.from, journal.to)).or(self.interrupted.take());
         Ok(())
     }
 }
@@ -139,6 +155,6 @@ fn is_abort(value: &str) -> bool {
     value.parse::<Request>().is_ok_and(|request| request.action == Action::Abort)
 }
 
-fn course_of(status: &Status) -> Option<Course> {
+fn attempt_of(status: &Status) -> Option<Attempt> {
     serde_json::from_value(status.summary.clone()).ok()
 }

@@ -2,11 +2,11 @@
 
 mod handover;
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use jiff::Timestamp;
-use proxyshift_handover::Pending;
-use proxyshift_model::{Action, Phase, Request, Status, printable};
+use proxyshift_driver::Host;
+use proxyshift_model::{Action, Mode, Phase, Request, Stage, Status, printable};
 use proxyshift_state::Error;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
@@ -16,32 +16,27 @@ use super::{
     ledger::{Ledger, same_request},
     runner::Runner,
 };
-use crate::{
-    host::Host,
-    requests::{self, Attempt, Context, Outcome, Waivers, ended, handover::is_handover},
-};
+use crate::requests::{self, Context, Outcome, Try, Waivers, ended, handover::is_handover};
 
 const FILE: &str = "requests";
 const MOST_WAITING: usize = 16;
 /// Left free in a status for its end time, and for what a resumed or repeated one says first.
 const SPARE_BYTES: usize = 400;
-const WAITING: &str = "waiting";
-const REPEATED: &str = "repeated";
 
 pub struct Queue<'a> {
     host: &'a Host,
     view: &'a watch::Sender<View>,
     ledger: Ledger,
     /// Why the ledger on disk must not be replaced.
-    frozen: Option<String>,
+    frozen: Option<Arc<Error>>,
     unsaved: bool,
     waiting: VecDeque<(String, Option<Status>)>,
     /// Set while the latest request is one that an earlier run began: what to say before its outcome.
     preface: Option<String>,
     /// The runner has the latest request.
     in_handover: bool,
-    /// The handover that was under way when an abort came.
-    interrupted: Option<Pending>,
+    /// The modes of the handover that was under way when an abort came.
+    interrupted: Option<(Mode, Mode)>,
 }
 
 impl<'a> Queue<'a> {
@@ -50,7 +45,7 @@ impl<'a> Queue<'a> {
             Ok(ledger) => (ledger.unwrap_or_default(), None),
             Err(error) => {
                 error!(%error, "earlier requests are known only from the Node's status");
-                (Ledger::default(), matches!(error, Error::TooNew { .. }).then(|| error.to_string()))
+                (Ledger::default(), matches!(error, Error::TooNew { .. }).then(|| Arc::new(error)))
             }
         };
         let interrupted = ledger.latest().is_some_and(|status| !status.phase.is_final());
@@ -158,7 +153,7 @@ impl<'a> Queue<'a> {
         let waivers = Waivers { ids: status.waived.clone(), error: status.waiver_error.clone() };
         let room = status.summary_room().saturating_sub(SPARE_BYTES);
         let attempt = match status.request.parse::<Request>() {
-            Ok(request) if self.host.observe_only && request.action.changes_node() => Attempt::Done(ended(
+            Ok(request) if self.host.observe_only && request.action.changes_node() => Try::Done(ended(
                 Phase::Blocked,
                 format!("The agent runs with --observe-only, so it refuses {}.", request.action),
             )),
@@ -169,22 +164,22 @@ impl<'a> Queue<'a> {
                 }
             }
             Ok(request) => requests::run(&Context { host: self.host, waivers: &waivers, room }, &request),
-            Err(error) => Attempt::Done(ended(Phase::Rejected, format!("{error}"))),
+            Err(error) => Try::Done(ended(Phase::Rejected, format!("{error}"))),
         };
         let attempt = match attempt {
-            Attempt::Busy if self.gives_way(&status) => Attempt::Done(handover::withdrawn()),
+            Try::Busy if self.gives_way(&status) => Try::Done(handover::withdrawn()),
             attempt => attempt,
         };
         match attempt {
-            Attempt::Done(outcome) => {
+            Try::Done(outcome) => {
                 self.conclude(status, outcome, refresh);
                 return true;
             }
-            Attempt::Busy if status.step == WAITING && self.ledger.latest() == Some(&status) => {}
-            Attempt::Busy => {
+            Try::Busy if status.step == Stage::Waiting && self.ledger.latest() == Some(&status) => {}
+            Try::Busy => {
                 info!(request = status.request, "request waits for another change to end");
                 let message = "Another proxyshift is changing this node".into();
-                self.show(Status { step: WAITING.into(), message, ..status });
+                self.show(Status { step: Stage::Waiting, message, ..status });
             }
         }
         false
@@ -214,14 +209,14 @@ impl<'a> Queue<'a> {
     fn keep(&mut self, status: Status) {
         self.ledger.put(status);
         if let Err(error) = self.save() {
-            warn!(error, "cannot record the request yet");
+            warn!(%error, "cannot record the request yet");
         }
     }
 
-    fn save(&mut self) -> Result<(), String> {
+    fn save(&mut self) -> Result<(), Arc<Error>> {
         let saved = match &self.frozen {
             Some(reason) => Err(reason.clone()),
-            None => self.host.state.write(FILE, &self.ledger).map_err(|error| error.to_string()),
+            None => self.host.state.write(FILE, &self.ledger).map_err(Arc::new),
         };
         self.unsaved = saved.is_err();
         saved
@@ -230,10 +225,10 @@ impl<'a> Queue<'a> {
 
 /// An earlier outcome, marked so that nobody takes it for a new one.
 fn repeated(earlier: Status, request: String) -> Status {
-    if earlier.step == REPEATED || earlier.phase == Phase::Rejected {
+    if earlier.step == Stage::Repeated || earlier.phase == Phase::Rejected {
         return Status { request, ..earlier };
     }
     let message =
         format!("Not run again: give it a new @ID for that. At {:.0}: {}", earlier.started, earlier.message);
-    Status { request, step: REPEATED.into(), message, ..earlier }
+    Status { request, step: Stage::Repeated, message, ..earlier }
 }

@@ -5,6 +5,16 @@ use serde_json::Value;
 
 use crate::{Error, Rest, items};
 
+#[derive(Debug, thiserror::Error)]
+pub enum UnknownConfig {
+    #[error("no ConfigMap gives DaemonSet {name} its {file}")]
+    NoConfigMap { name: String, file: String },
+    #[error("the configuration of DaemonSet {name} cannot be read: {cause}")]
+    Unreadable { name: String, cause: proxyshift_model::ConfigError },
+    #[error("DaemonSet {0} sets no mode, and its image names no release")]
+    NoMode(String),
+}
+
 /// A label or annotation, the value that it must have if any, and who sets it.
 const MANAGERS: [(&str, Option<&str>, &str); 5] = [
     ("eks.amazonaws.com/component", None, "EKS"),
@@ -74,19 +84,21 @@ impl ProxyDaemonSet {
         Some((key, text))
     }
 
-    pub fn config(&self) -> Result<ProxyConfig, String> {
+    pub fn config(&self) -> Result<ProxyConfig, UnknownConfig> {
         let (name, flags) = (self.name(), self.flags());
         let config = match (self.config_file(), flags.value("config")) {
             (Some((_, text)), _) => ProxyConfig::from_file(text.as_bytes()),
             (None, None) => ProxyConfig::from_flags(&flags),
-            (None, Some(file)) => return Err(format!("no ConfigMap gives DaemonSet {name} its {file}")),
+            (None, Some(file)) => {
+                return Err(UnknownConfig::NoConfigMap { name: name.into(), file: file.into() });
+            }
         };
-        config.map_err(|error| format!("the configuration of DaemonSet {name} cannot be read: {error}"))
+        config.map_err(|cause| UnknownConfig::Unreadable { name: name.into(), cause })
     }
 
     /// The mode that a new pod would take.
-    pub fn mode(&self) -> Result<Mode, String> {
-        let unset = || format!("DaemonSet {} sets no mode, and its image names no release", self.name());
+    pub fn mode(&self) -> Result<Mode, UnknownConfig> {
+        let unset = || UnknownConfig::NoMode(self.name().into());
         self.config()?.mode.or(self.release().map(Release::default_mode)).ok_or_else(unset)
     }
 

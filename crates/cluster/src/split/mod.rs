@@ -7,7 +7,7 @@ use proxyshift_model::{Mode, keys::KUBE_PROXY_LABEL};
 use serde::Serialize;
 
 use crate::{Error, Rest};
-pub use daemon_set::ProxyDaemonSet;
+pub use daemon_set::{ProxyDaemonSet, UnknownConfig};
 
 /// The DaemonSets that run kube-proxy.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +46,13 @@ impl FaultKind {
 }
 
 impl Split {
+    /// The first that keeps a node from flipping to `mode`. After an upgrade the stock image is the newer
+    /// one, and no reason to keep a node from going back.
+    pub fn fault_towards(&self, mode: Mode) -> Option<Fault> {
+        let to_second = self.second.as_ref().is_some_and(|(second, _)| *second == mode);
+        self.faults().into_iter().find(|fault| to_second || fault.kind != FaultKind::Images)
+    }
+
     pub const STOCK: &str = "kube-proxy";
 
     /// Of the second DaemonSet, and of its ConfigMap.
@@ -91,7 +98,7 @@ impl Split {
 
     /// The one that would bring a node to `mode`.
     pub fn running(&self, mode: Mode) -> Option<&ProxyDaemonSet> {
-        self.serving(Some(mode.as_str())).filter(|set| set.mode() == Ok(mode))
+        self.serving(Some(mode.as_str())).filter(|set| set.mode().is_ok_and(|own| own == mode))
     }
 
     pub fn faults(&self) -> Vec<Fault> {
@@ -107,7 +114,7 @@ impl Split {
         match second.mode() {
             Ok(named) if named == *mode => {}
             Ok(named) => add(FaultKind::Config, format!("the ConfigMap of {name} names {named} mode")),
-            Err(why) => add(FaultKind::Config, why),
+            Err(why) => add(FaultKind::Config, why.to_string()),
         }
         let Some(stock) = &self.stock else {
             add(FaultKind::Erased, "DaemonSet kube-proxy is gone".into());
@@ -130,7 +137,7 @@ impl Split {
                 add(FaultKind::Config, format!("both DaemonSets' ConfigMaps name {mode} mode"));
             }
             Ok(_) => {}
-            Err(why) => add(FaultKind::Config, why),
+            Err(why) => add(FaultKind::Config, why.to_string()),
         }
         faults
     }

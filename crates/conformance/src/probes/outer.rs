@@ -6,7 +6,7 @@ use super::{
     Outcome, Scene, Stop,
     scene::{A, B, Client, OUTSIDE, require, tcp},
 };
-use crate::{client::Reply, suite::side_by_side};
+use crate::{client::Reply, threads::side_by_side};
 
 pub(super) fn node_port(scene: &Scene<'_>) -> Outcome {
     let addresses = scene.on_node(scene.service(EchoService::All)?.node_port)?;

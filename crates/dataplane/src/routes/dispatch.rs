@@ -8,7 +8,7 @@ use proxyshift_kernel::{
 };
 use proxyshift_model::{Family, Frontend, FrontendAddress, Mode, NodePortAddresses, Protocol};
 
-use super::{Decoded, shapes, trace::Clients};
+use super::{Decoded, clients::Clients, shapes};
 use crate::{Plane, catalogue};
 
 const DESTINATION_NAT_PRIORITY: i32 = -100;
@@ -87,7 +87,7 @@ impl<'a> Dispatch<'a> {
                 || !rule.is_understood()
                 || self.take_in(table, family, chain, rule, stage, depth).is_none()
             {
-                self.decoded.puzzle(chain, rule);
+                self.decoded.note_unknown(chain, rule);
             }
         }
     }

@@ -51,7 +51,7 @@ struct Frame<'a> {
 impl Frame<'_> {
     fn each(&mut self, table: &Table, chain: &str, is_expected: impl Fn(&Rule) -> bool) {
         for rule in table.rules(chain).iter().filter(|rule| !is_expected(rule)) {
-            self.decoded.puzzle(chain, rule);
+            self.decoded.note_unknown(chain, rule);
         }
     }
 
@@ -117,7 +117,7 @@ impl Frame<'_> {
         if !outlines.is_some_and(|outlines| layouts.contains(&&outlines[..])) {
             let is_known = |rule| outline(rule).is_some_and(|own| layouts.concat().contains(&own));
             match rules.iter().find(|rule| !is_known(rule)) {
-                Some(rule) => self.decoded.puzzle(chain, rule),
+                Some(rule) => self.decoded.note_unknown(chain, rule),
                 None => self.lacks(chain, "its usual order"),
             }
         }
@@ -172,7 +172,7 @@ impl Frame<'_> {
                     _ => false,
                 };
                 if !is_expected {
-                    self.decoded.puzzle(chain, rule);
+                    self.decoded.note_unknown(chain, rule);
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! Decodes a plane into a [`ServiceMap`], by what its rules do rather than by their layout.
 
+mod clients;
 mod dispatch;
 mod frame;
 mod ipvs;
@@ -13,7 +14,6 @@ use std::{
     net::SocketAddr,
 };
 
-pub(crate) use ipvs::IpvsSets;
 use proxyshift_kernel::{Error, Snapshot, ruleset::Rule};
 use proxyshift_model::{Backend, Frontend, Mode, ServiceMap, printable};
 pub use roles::{cluster_ips, health_check_ports};
@@ -36,7 +36,7 @@ pub struct Decoded {
 const REREADINGS: usize = 8;
 
 impl Decoded {
-    fn puzzle(&mut self, chain: &str, rule: &Rule) {
+    fn note_unknown(&mut self, chain: &str, rule: &Rule) {
         self.not_understood.insert(format!("`{rule}` in chain {}", printable(chain)));
     }
 
@@ -113,13 +113,16 @@ pub fn entry_chains(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Frontend
     Dispatch::find(snapshot, plane).chains_behind(wanted)
 }
 
-pub(crate) fn frontends(assessment: &Assessment, plane: Plane) -> BTreeSet<Frontend> {
-    match plane.mode {
-        Mode::Ipvs => ipvs::servers(assessment, plane.family).map(|(frontend, ..)| frontend).collect(),
-        Mode::Iptables | Mode::Nftables => frontends_in_rules(&assessment.snapshot, plane),
-    }
-}
-
 pub(crate) fn frontends_in_rules(snapshot: &Snapshot, plane: Plane) -> BTreeSet<Frontend> {
     Dispatch::find(snapshot, plane).frontends.into_keys().collect()
+}
+
+impl Assessment {
+    /// What a plane listens to. Needs no per-Service chain.
+    pub fn frontends(&self, plane: Plane) -> BTreeSet<Frontend> {
+        match plane.mode {
+            Mode::Ipvs => ipvs::servers(self, plane.family).map(|(frontend, ..)| frontend).collect(),
+            Mode::Iptables | Mode::Nftables => frontends_in_rules(&self.snapshot, plane),
+        }
+    }
 }

@@ -8,9 +8,10 @@ use proxyshift_model::{Client, Frontend, Route};
 
 use super::{
     Decoded,
+    clients::Clients,
     dispatch::{Dispatch, Entries, Entry},
     frame,
-    trace::{Clients, Tracer},
+    trace::Tracer,
 };
 use crate::Plane;
 
@@ -23,21 +24,21 @@ pub(super) fn decode(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Fronten
     let mut not_understood = take(&mut tracer.decoded.not_understood);
     for (frontend, entries) in frontends.iter().filter(|(frontend, _)| wanted(frontend)) {
         let route = route(&mut tracer, (nat, filter), *frontend, &marking, entries);
-        let mut puzzles = take(&mut tracer.decoded.not_understood);
+        let mut unknown = take(&mut tracer.decoded.not_understood);
         if let Some(route) = route {
             // A filter that comes after translation sees the backend's address.
             let backends =
                 route.backends().into_iter().map(|backend| Frontend::at(backend, frontend.protocol));
             let filtered =
                 backends.filter(|at| frontends.get(at).is_some_and(|met| !met.filtering.is_empty()));
-            puzzles.extend(filtered.map(|backend| format!("the filter for {backend}, which is a backend")));
+            unknown.extend(filtered.map(|backend| format!("the filter for {backend}, which is a backend")));
             tracer.decoded.map.routes.insert(*frontend, route);
         } else {
-            puzzles.insert(format!("{frontend}, whose rules do not add up to one route"));
+            unknown.insert(format!("{frontend}, whose rules do not add up to one route"));
         }
-        if !puzzles.is_empty() {
+        if !unknown.is_empty() {
             tracer.decoded.doubtful.insert(*frontend);
-            not_understood.extend(puzzles);
+            not_understood.extend(unknown);
         }
     }
     Decoded { not_understood, ..tracer.decoded }

@@ -13,42 +13,12 @@ use proxyshift_kernel::{
 use proxyshift_model::{Client, Frontend, Handling, PodTraffic, printable};
 
 use super::{
-    Decoded, IpvsSets,
+    Decoded,
+    clients::Clients,
     dispatch::{Entry, split_address},
     shapes,
 };
-
-/// A set of [`Client`]s.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Clients(u8);
-
-impl Clients {
-    pub const NONE: Clients = Clients(0);
-    pub const POD: Clients = Clients(1);
-    pub const HOST: Clients = Clients(2);
-    pub const OUTSIDE: Clients = Clients(4);
-    pub const ALL: Clients = Clients(7);
-
-    pub const fn with(self, other: Clients) -> Clients {
-        Clients(self.0 | other.0)
-    }
-
-    fn and(self, other: Clients) -> Clients {
-        Clients(self.0 & other.0)
-    }
-
-    fn without(self, other: Clients) -> Clients {
-        Clients(self.0 & !other.0)
-    }
-
-    pub fn has(self, client: Client) -> bool {
-        self.0 & 1 << client as u8 != 0
-    }
-
-    fn when(holds: bool) -> Clients {
-        if holds { Clients::ALL } else { Clients::NONE }
-    }
-}
+use crate::ipvs_sets::IpvsSets;
 
 /// What the rules did to one frontend's packets.
 #[derive(Debug, Default)]
@@ -152,7 +122,7 @@ impl<'a> Tracer<'a> {
             }
             match self.step(trip, entry, clients) {
                 Some(onward) => (clients, returned) = (onward.next, returned.with(onward.returned)),
-                None => self.decoded.puzzle(entry.chain, entry.rule),
+                None => self.decoded.note_unknown(entry.chain, entry.rule),
             }
         }
         clients.with(returned)

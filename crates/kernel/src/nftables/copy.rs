@@ -9,11 +9,10 @@ use super::{
     wire::{self, chain, command, object, rule, set},
 };
 use crate::{
-    Archive, Error,
+    Archive, Error, Pruning,
     archive::Record,
     netlink::{Attrs, Messages, body, c_text},
     ruleset::{Table, TableId, Value},
-    twin::Pruning,
     xtables::extensions,
 };
 

@@ -16,12 +16,11 @@ pub use devices::Device;
 pub use network::{Interface, Network, Route};
 use nix::sched::{CloneFlags, setns, unshare};
 pub use program::{Program, Running};
-pub use rulesets::Pruning;
 use rulesets::Rulesets;
 pub use trace::{Hit, Tracer};
 
 use crate::{
-    Error,
+    Error, Pruning,
     netlink::{Messages, Socket},
     nftables::{Batch, Connection},
     ruleset::TableId,

@@ -4,22 +4,13 @@ use proxyshift_model::Backend;
 
 use super::Network;
 use crate::{
-    Archive, Error, Snapshot, ipset,
-    ipvs::{self, Listener, VirtualServer},
+    Archive, Error, Pruning, Snapshot, ipset,
+    ipvs::{self, VirtualServer},
     nfacct::{self, Counter},
     nftables::{self, Batch, Connection},
     ruleset::{TableFamily, TableId},
     xtables::Blob,
 };
-
-/// What a copy may leave out, so that a node with very many rules gets a small twin.
-pub trait Pruning {
-    /// Such a chain is copied only if a rule that is copied leads to it.
-    fn is_optional(&self, table: &TableId, chain: &str) -> bool;
-    /// Whether to copy the rules and map elements by which `from` leads to the optional chain `to`.
-    fn follows(&self, table: &TableId, from: &str, to: &str) -> bool;
-    fn keeps_server(&self, listener: Listener) -> bool;
-}
 
 pub(super) struct Rulesets {
     counters: Vec<Counter>,

@@ -9,7 +9,7 @@ use super::{
     extensions::{self, Struct},
     read::{self, Raw},
 };
-use crate::{Error, ruleset::TableId, twin::Pruning};
+use crate::{Error, Pruning, ruleset::TableId};
 
 const MALFORMED: Error = Error::Malformed("an x_tables table");
 

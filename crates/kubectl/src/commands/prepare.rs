@@ -3,16 +3,16 @@
 use anyhow::{Context, bail, ensure};
 use proxyshift_cluster::{FaultKind, ProxyDaemonSet, Rest, Split};
 use proxyshift_model::{Mode, Release, keys::KUBE_PROXY_LABEL};
-use proxyshift_terminal::{GOOD, PLAIN, Page, WARN};
+use proxyshift_rollout::some_of;
+use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde_json::{Value, json};
 
 use crate::{
     configuration::{diff, show_diff, translate},
     connection::Connection,
-    exit::Exit,
-    fleet::{Fleet, some_of},
+    consent::Consent,
+    fleet::Fleet,
     objects::{STRATEGY_ANNOTATION, config_map, daemon_set, name_of, update},
-    output::{Consent, Format},
 };
 
 /// Before it, nftables mode needs a feature gate and is alpha.
@@ -50,7 +50,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     }
     let name = Split::second_name(to);
     let present = api.get("read the second ConfigMap", &config_map(&name)).await?;
-    if split.second.is_none() && stock.mode() == Ok(to) && present.is_none() {
+    if split.second.is_none() && stock.mode().ok() == Some(to) && present.is_none() {
         return done(format!("kube-proxy's own DaemonSet already names {to} mode."));
     }
     refuse_if_unsafe(&split, stock, to, &Fleet::list(&api, "").await?)?;
@@ -139,7 +139,7 @@ fn refuse_if_unsafe(split: &Split, stock: &ProxyDaemonSet, to: Mode, fleet: &Fle
         );
     }
     ensure!(
-        stock.mode() != Ok(to),
+        stock.mode().ok() != Some(to),
         "kube-proxy's own ConfigMap names {to} mode as well: run finalize, or put its old mode back"
     );
     let second = split.second.iter().filter(|(_, set)| set.config_map.is_some());

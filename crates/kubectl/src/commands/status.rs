@@ -8,17 +8,13 @@ use std::{
 use jiff::Timestamp;
 use proxyshift_cluster::{Rest, Split};
 use proxyshift_model::{Mode, Phase, Verdict, counted, keys};
-use proxyshift_terminal::{BAD, HEADING, PLAIN, Page, Style, WARN};
+use proxyshift_rollout::{Agent, Node};
+use proxyshift_terminal::{BAD, Exit, Format, HEADING, PLAIN, Page, Style, WARN};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{
-    connection::Connection,
-    exit::Exit,
-    fleet::{Agent, Fleet, Node, Selection, drift},
-    output::Format,
-};
+use crate::{connection::Connection, fleet::Fleet, fleet::Selection, fleet::drift};
 
 const COLUMNS: [&str; 12] = [
     "POOL",
@@ -89,7 +85,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
             );
         }
         if !args.watch {
-            return Ok(if split.is_ok() { Exit::Done } else { Exit::CouldNotLook });
+            return Ok(if split.is_ok() { Exit::Done } else { Exit::CouldNotCheck });
         }
         shown = Some(current);
         fleet.follow(Duration::from_secs(1)).await?;
@@ -121,7 +117,7 @@ impl Row {
             residue,
             request: status.as_ref().map(|status| status.request.clone()),
             phase: status.as_ref().map(|status| status.phase),
-            step: status.as_ref().map(|status| status.step.clone()),
+            step: status.as_ref().map(|status| status.step.to_string()),
             message: status.map(|status| status.message),
             daemon_set: split.serving(node.label(keys::KUBE_PROXY_LABEL)).map(|set| set.name().to_owned()),
             kernel: node.kernel().to_owned(),

@@ -6,18 +6,19 @@ use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split};
 use proxyshift_model::{FIXTURES_NAMESPACE, counted, keys};
-use proxyshift_terminal::{GOOD, PLAIN, Page};
+use proxyshift_rollout::{Node, some_of};
+use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page};
 use serde_json::{Map, Value, json};
 
 use super::finalize::second_config_map;
 use crate::{
     OWN_OBJECTS,
     connection::Connection,
-    exit::Exit,
-    fleet::{Fleet, NODES, Node, some_of},
+    consent::Consent,
+    fleet::Fleet,
+    fleet::NODES,
     moving::uncordon,
     objects::{await_that, name_of},
-    output::{Consent, Format},
 };
 
 /// The agents go first, and their limits last.

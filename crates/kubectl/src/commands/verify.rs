@@ -11,16 +11,12 @@ use jiff::Timestamp;
 use proxyshift_model::{
     Criteria, FIXTURES_NAMESPACE, Phase, Reading, Signal, SignalVerdict, Verification, counted,
 };
-use proxyshift_terminal::{BAD, GOOD, PLAIN, Page, WARN};
+use proxyshift_rollout::{Agent, Reply, some_of};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    connection::Connection,
-    exit::Exit,
-    fleet::{Agent, Answer, Asking, Fleet, Selection, some_of},
-    output::{Consent, Format},
-};
+use crate::{connection::Connection, consent::Consent, fleet::Fleet, fleet::Requests, fleet::Selection};
 
 /// If this process dies, the cluster removes the fixtures after so long.
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -50,7 +46,7 @@ pub struct Args {
     consent: Consent,
 }
 
-type Answers = BTreeMap<String, Answer>;
+type Replies = BTreeMap<String, Reply>;
 
 #[derive(Serialize)]
 struct Comparison {
@@ -85,7 +81,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
 
     let mut results = Vec::new();
     for fleet in fleets {
-        results.push(verify(Asking::new(&api, fleet), args).await?);
+        results.push(verify(Requests::new(&api, fleet), args).await?);
     }
     let comparison = results.get(1).map(|old| compare(old, &results[0]));
     let is_worse = comparison.as_ref().is_some_and(|comparison| {
@@ -98,10 +94,10 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         }
         _ if results
             .iter()
-            .flat_map(Answers::values)
+            .flat_map(Replies::values)
             .any(|answer| !matches!(answer.phase, Some(Phase::Succeeded | Phase::Failed))) =>
         {
-            Exit::CouldNotLook
+            Exit::CouldNotCheck
         }
         _ => Exit::Done,
     };
@@ -112,10 +108,10 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     Ok(exit)
 }
 
-async fn verify(mut asking: Asking, args: &Args) -> anyhow::Result<Answers> {
-    let unanswered = |message| Answer { phase: None, message, summary: Value::Null };
-    let (now, mut answers, mut live) = (Timestamp::now(), Answers::new(), Vec::new());
-    for (name, node) in &asking.fleet.nodes {
+async fn verify(mut requests: Requests, args: &Args) -> anyhow::Result<Replies> {
+    let unanswered = |message| Reply { phase: None, message, summary: Value::Null };
+    let (now, mut answers, mut live) = (Timestamp::now(), Replies::new(), Vec::new());
+    for (name, node) in &requests.fleet.nodes {
         match node.agent(now) {
             Agent::Live => live.push(name.clone()),
             _ => _ = answers.insert(name.clone(), unanswered("It has no agent, or a stale one.".to_owned())),
@@ -123,7 +119,7 @@ async fn verify(mut asking: Asking, args: &Args) -> anyhow::Result<Answers> {
     }
     for group in live.chunks(args.parallel.into()) {
         let mut sets =
-            Vec::from_iter(group.iter().filter(|_| !args.no_probes).map(|name| asking.api.fixtures(name)));
+            Vec::from_iter(group.iter().filter(|_| !args.no_probes).map(|name| requests.api.fixtures(name)));
         let made = join_all(sets.iter_mut().map(|set| set.create(args.image.as_deref(), LIFETIME))).await;
         for (name, made) in group.iter().zip(made) {
             answers.extend(
@@ -132,7 +128,7 @@ async fn verify(mut asking: Asking, args: &Args) -> anyhow::Result<Answers> {
             );
         }
         let ready = Vec::from_iter(group.iter().filter(|name| !answers.contains_key(*name)).cloned());
-        let answered = asking.ask_all(&ready, "verify").await;
+        let answered = requests.ask_all(&ready, "verify").await;
         for set in sets.iter().filter(|set| set.has_created()) {
             set.remove().await?;
         }
@@ -141,8 +137,8 @@ async fn verify(mut asking: Asking, args: &Args) -> anyhow::Result<Answers> {
     Ok(answers)
 }
 
-fn compare(old: &Answers, new: &Answers) -> Comparison {
-    let passed_everywhere = |answers: &Answers| {
+fn compare(old: &Replies, new: &Replies) -> Comparison {
+    let passed_everywhere = |answers: &Replies| {
         let each = answers
             .values()
             .map(|answer| BTreeSet::deserialize(&answer.summary["passed_probes"]).unwrap_or_default());
@@ -155,7 +151,7 @@ fn compare(old: &Answers, new: &Answers) -> Comparison {
 }
 
 /// Each figure from the node where it is worst, among those with the samples to judge by.
-fn worst(answers: &Answers) -> Reading {
+fn worst(answers: &Replies) -> Reading {
     let all =
         Vec::from_iter(answers.values().filter_map(|answer| Verification::deserialize(&answer.summary).ok()));
     let enough = Criteria::default().min_samples;
@@ -177,7 +173,7 @@ fn worst(answers: &Answers) -> Reading {
     }
 }
 
-fn describe(page: &mut Page, results: &[Answers], comparison: Option<&Comparison>, exit: Exit) {
+fn describe(page: &mut Page, results: &[Replies], comparison: Option<&Comparison>, exit: Exit) {
     let rows = results.iter().zip(["", " (old)"]).flat_map(|(answers, mark)| {
         answers.iter().map(move |(name, answer)| {
             let style = if answer.is_success() { PLAIN } else { BAD };
@@ -204,7 +200,7 @@ fn describe(page: &mut Page, results: &[Answers], comparison: Option<&Comparison
     match exit {
         Exit::Done => page.line(GOOD, format!("{} verified.", counted(results[0].len(), "node"))),
         Exit::NotDone => page.line(BAD, "Verification failed."),
-        Exit::CouldNotLook => page.line(WARN, "Not every node could be verified."),
+        Exit::CouldNotCheck => page.line(WARN, "Not every node could be verified."),
     }
 }
 
@@ -214,11 +210,11 @@ mod tests {
 
     #[test]
     fn a_pool_is_as_good_as_its_worst_node() {
-        let pool = |nodes: &[(&[&str], u64, f64)]| -> Answers {
+        let pool = |nodes: &[(&[&str], u64, f64)]| -> Replies {
             let answer = |(passed, samples, seconds): &(&[&str], u64, f64)| {
                 let sync = json!({"samples": samples, "seconds": seconds, "is_lower_bound": false});
                 let summary = json!({"frontends": 1, "probes": "", "passed_probes": passed, "sync": sync});
-                Answer { phase: Some(Phase::Succeeded), message: String::new(), summary }
+                Reply { phase: Some(Phase::Succeeded), message: String::new(), summary }
             };
             nodes.iter().enumerate().map(|(n, node)| (n.to_string(), answer(node))).collect()
         };

@@ -1,22 +1,27 @@
 //! The Nodes that a command is about, kept current.
 
-mod asking;
 mod drift;
-mod node;
+mod requests;
 
-use std::{collections::BTreeMap, pin::Pin, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{StreamExt, stream::BoxStream};
+use k8s_openapi::{ClusterResourceScope, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::runtime::watcher::{Config, Event};
 use proxyshift_cluster::{Backoff, Error, Rest};
+use proxyshift_rollout::{Node, Nodes};
 use tokio::time::{Instant, sleep, timeout_at};
 
-pub use asking::{Answer, Asking, patch_nodes};
-pub use drift::drift;
-pub use node::{Agent, CORDONED_ANNOTATION, Node};
+pub use self::{
+    drift::drift,
+    requests::{Requests, patch_nodes},
+};
 
 pub const NODES: &str = "/api/v1/nodes";
 /// For so long, an API server that is away is waited for.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// A watch that was left alone for so long may have ended. A failure so long after the last starts a new run.
+const LONG_AGO: Duration = Duration::from_secs(45);
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct Selection {
@@ -29,24 +34,66 @@ pub struct Selection {
     pub pool_label: Option<String>,
 }
 
-type Changes = Pin<Box<dyn Stream<Item = Result<(Node, bool), Error>>>>;
-
-/// Linux hosts only, by name.
+/// Linux hosts only.
 pub struct Fleet {
-    api: Rest,
-    selector: String,
-    pub nodes: BTreeMap<String, Node>,
-    /// `None` once the API server has forgotten it.
-    version: Option<String>,
-    changes: Option<Changes>,
-    away: Option<(Instant, Backoff)>,
+    pub nodes: Nodes,
+    open: Box<dyn Fn() -> Events>,
+    events: Events,
+    /// When `follow` last returned.
+    followed: Instant,
+    away: Option<Absence>,
+}
+
+type Events = BoxStream<'static, Result<Event<Watched>, Error>>;
+
+/// A run of failures.
+struct Absence {
+    first: Instant,
+    last: Instant,
+    backoff: Backoff,
+}
+
+/// A Node with the least that the watcher needs.
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(from = "Node")]
+struct Watched(ObjectMeta, Node);
+
+impl From<Node> for Watched {
+    fn from(node: Node) -> Watched {
+        Watched(
+            ObjectMeta { resource_version: Some(node.version().to_owned()), ..ObjectMeta::default() },
+            node,
+        )
+    }
+}
+
+impl k8s_openapi::Resource for Watched {
+    const API_VERSION: &'static str = "v1";
+    const GROUP: &'static str = "";
+    const KIND: &'static str = "Node";
+    const VERSION: &'static str = "v1";
+    const URL_PATH_SEGMENT: &'static str = "nodes";
+    type Scope = ClusterResourceScope;
+}
+
+impl k8s_openapi::Metadata for Watched {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.0
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.0
+    }
 }
 
 impl Fleet {
     pub async fn list(api: &Rest, selector: &str) -> Result<Fleet, Error> {
-        let (api, selector) = (api.clone(), selector.trim().to_owned());
+        let (api, config) = (api.clone(), Config::default().labels(selector.trim()));
+        let open = Box::new(move || api.watch("list Nodes", config.clone()).boxed());
         let mut fleet =
-            Fleet { api, selector, nodes: BTreeMap::new(), version: None, changes: None, away: None };
+            Fleet { nodes: Nodes::new(), events: open(), open, followed: Instant::now(), away: None };
         fleet.relist().await.map(|()| fleet)
     }
 
@@ -59,72 +106,59 @@ impl Fleet {
 
     /// Takes in what changes during `period`.
     pub async fn follow(&mut self, period: Duration) -> Result<(), Error> {
-        let (mut end, mut has_reopened) = (Instant::now() + period, false);
-        loop {
-            match self.follow_until(end).await {
-                // The watch has ended, and what came after that is not in yet.
-                Ok(()) if self.changes.is_none() && !std::mem::replace(&mut has_reopened, true) => {
-                    end = Instant::now() + period
+        if self.followed.elapsed() > LONG_AGO {
+            self.events = (self.open)();
+            self.relist_patiently(None).await?;
+        }
+        let end = Instant::now() + period;
+        while let Ok(Some(event)) = timeout_at(end, self.events.next()).await {
+            match event {
+                Ok(Event::Apply(Watched(_, node))) if node.is_linux_host() => {
+                    _ = self.nodes.insert(node.name().to_owned(), node)
                 }
-                Ok(()) => {
-                    self.away = None;
-                    return Ok(());
+                Ok(Event::Apply(Watched(_, node)) | Event::Delete(Watched(_, node))) => {
+                    _ = self.nodes.remove(node.name())
                 }
-                Err(error) if error.is_transient() || matches!(error, Error::Refused { code: 410, .. }) => {
-                    (self.version, self.changes) = (None, None);
-                    let (since, backoff) =
-                        self.away.get_or_insert_with(|| (Instant::now(), Backoff::default()));
-                    if since.elapsed() > PATIENCE {
-                        return Err(error);
-                    }
-                    sleep(backoff.pause()).await;
-                }
-                Err(error) => return Err(error),
+                other => self.relist_patiently(other.err()).await?,
             }
         }
+        self.followed = Instant::now();
+        Ok(())
     }
 
-    async fn follow_until(&mut self, end: Instant) -> Result<(), Error> {
-        if self.version.is_none() {
-            self.relist().await?;
-        }
-        let mut changes = match self.changes.take() {
-            Some(changes) => changes,
-            None => {
-                let version = self.version.as_deref().unwrap_or_default();
-                Box::pin(self.api.watch("watch Nodes", NODES, &self.selector, version).await?)
+    async fn relist_patiently(&mut self, mut failure: Option<Error>) -> Result<(), Error> {
+        self.away.take_if(|away| away.last.elapsed() > LONG_AGO);
+        loop {
+            if let Some(error) = failure {
+                let now = Instant::now();
+                let away = self.away.get_or_insert_with(|| Absence {
+                    first: now,
+                    last: now,
+                    backoff: Backoff::default(),
+                });
+                if !error.is_transient() || away.first.elapsed() > PATIENCE {
+                    return Err(error);
+                }
+                sleep(away.backoff.pause()).await;
+                away.last = Instant::now();
             }
-        };
-        while let Ok(change) = timeout_at(end, changes.next()).await {
-            let Some((node, exists)) = change.transpose()? else {
-                tokio::time::sleep_until(end).await;
-                return Ok(());
-            };
-            self.version = Some(node.version().to_owned());
-            match exists && node.is_linux_host() {
-                true => self.nodes.insert(node.name().to_owned(), node),
-                false => self.nodes.remove(node.name()),
-            };
+            let Err(error) = self.relist().await else { return Ok(()) };
+            failure = Some(error);
         }
-        self.changes = Some(changes);
-        Ok(())
     }
 
     async fn relist(&mut self) -> Result<(), Error> {
-        let mut nodes = BTreeMap::new();
-        let keep = |node: Node| nodes.extend(node.is_linux_host().then(|| (node.name().to_owned(), node)));
-        self.version = Some(self.api.each("list Nodes", NODES, &self.selector, keep).await?);
+        let mut nodes = Nodes::new();
+        while let Some(event) = self.events.next().await.transpose()? {
+            match event {
+                Event::InitApply(Watched(_, node)) => {
+                    nodes.extend(node.is_linux_host().then(|| (node.name().to_owned(), node)))
+                }
+                Event::InitDone => break,
+                _ => nodes.clear(),
+            }
+        }
         self.nodes = nodes;
         Ok(())
-    }
-}
-
-/// `a, b, c and 4 more`
-pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
-    let mut names = names.into_iter();
-    let shown: Vec<_> = names.by_ref().take(5).map(|name| name.as_ref().to_owned()).collect();
-    match names.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
     }
 }

@@ -4,12 +4,10 @@ use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
 use proxyshift_cluster::{Error, Rest};
+use proxyshift_rollout::{CORDONED_ANNOTATION, Node};
 use serde_json::json;
 
-use crate::{
-    connection::Connection,
-    fleet::{CORDONED_ANNOTATION, Node, patch_nodes},
-};
+use crate::{connection::Connection, fleet::patch_nodes};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Drain {

@@ -102,7 +102,9 @@ impl ProxyConfig {
 
     /// The document that [`ProxyConfig::from_file`] reads, with every field.
     pub fn document(bytes: &[u8]) -> Result<Value, ConfigError> {
-        let document = first_document(bytes).map_err(ConfigError::Syntax)?.unwrap_or_default();
+        let document = first_document(bytes)
+            .map_err(|error| ConfigError::Syntax(error.to_string()))?
+            .unwrap_or_default();
         if document["kind"] != "KubeProxyConfiguration" {
             return Err(ConfigError::WrongKind);
         }

@@ -7,8 +7,7 @@ mod rules;
 
 use std::collections::BTreeSet;
 
-pub(crate) use changes::grade;
-pub(crate) use proxy::replacement;
+use crate::facts::{REHEARSAL, replacement};
 use proxyshift_model::{Finding, Preflight};
 
 use crate::Facts;
@@ -16,7 +15,7 @@ use crate::Facts;
 type Check = (&'static str, fn(&Facts) -> Finding);
 
 fn all() -> impl Iterator<Item = &'static Check> {
-    const LAST: &Check = &(changes::REHEARSAL, changes::rehearsal);
+    const LAST: &Check = &(REHEARSAL, changes::rehearsal);
     proxy::CHECKS.iter().chain(host::CHECKS).chain(rules::CHECKS).chain([LAST])
 }
 

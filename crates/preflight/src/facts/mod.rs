@@ -1,17 +1,21 @@
 //! Everything that the checks judge, read once. A source that cannot be read is a fact too.
 
 mod features;
+mod grade;
 pub(crate) mod host;
 mod rehearsed;
+mod replacement;
 pub(crate) mod traffic;
 
 use std::{net::IpAddr, path::Path, sync::Arc};
 
 pub(crate) use features::Trial;
+pub(crate) use grade::{REHEARSAL, grade};
 use proxyshift_dataplane::{Assessment, Plane};
 use proxyshift_model::{KubeProxy, Mode, Observation};
 use proxyshift_rehearsal::{Cause, Error, Rehearsal};
 pub use rehearsed::{Rehearsed, Rehearsing};
+pub(crate) use replacement::replacement;
 
 use self::{
     host::{HostFacts, failover::FailoverAddress},
@@ -71,9 +75,9 @@ impl Facts {
     }
 
     /// Why there can be no standby, if the rehearsal has found that out.
-    pub fn why_not_copied(&self) -> Option<String> {
+    pub fn rule_not_understood(&self) -> Option<String> {
         let error = self.rehearsed.as_ref()?.result.as_ref().err()?;
-        matches!(error, Error::NotUnderstood(_)).then(|| error.to_string())
+        if let Error::NotUnderstood(rule) = error { Some(rule.clone()) } else { None }
     }
 
     pub fn into_assessment(self) -> Assessment {

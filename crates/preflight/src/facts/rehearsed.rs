@@ -12,8 +12,7 @@ use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::{ClusterNetwork, Severity};
 use proxyshift_rehearsal::{AskedFlow, Error, Node, Rehearsal, rehearse};
 
-use super::{Facts, traffic::primary};
-use crate::checks::{grade, replacement};
+use super::{Facts, grade, replacement, traffic::primary};
 
 pub struct Rehearsed {
     pub result: Result<Rehearsal, Error>,

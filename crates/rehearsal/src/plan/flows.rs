@@ -6,11 +6,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use proxyshift_kube_proxy::Listening;
 use proxyshift_model::{Family, Frontend, Protocol, Route};
 
 use super::{
-    Named, Services, Topology,
+    Ground,
     clients::Cast,
     prefixes::{hosts, is_routable},
     sample::sample,
@@ -30,18 +29,6 @@ const MOST_HEALTH_CHECKS: usize = 32;
 const MOST_DESTINATIONS: usize = 24;
 const ANY_PORT: u16 = 8080;
 
-/// All that is known of the node.
-pub struct Ground<'a> {
-    pub topology: &'a Topology<'a>,
-    pub services: &'a Services,
-    pub named: &'a Named,
-    pub listeners: &'a BTreeSet<Listening>,
-    /// Other programs' virtual servers.
-    pub balancers: Vec<(Protocol, SocketAddr)>,
-    pub primary: &'a [IpAddr],
-    pub service_ranges: &'a [IpNet],
-}
-
 #[derive(Default)]
 pub struct Plan {
     pub flows: Vec<Flow>,
@@ -57,10 +44,6 @@ pub struct Plan {
 type Destination = (Protocol, SocketAddr);
 
 impl Ground<'_> {
-    pub fn is_in_service_range(&self, address: IpAddr) -> bool {
-        self.service_ranges.iter().any(|range| range.contains(&address))
-    }
-
     pub fn flow(&self, client: &Client, protocol: Protocol, destination: SocketAddr, origin: Origin) -> Flow {
         let (target, frontend) =
             self.services.at(destination, protocol, self.topology.is_local(destination.ip()));

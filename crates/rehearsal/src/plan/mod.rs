@@ -2,6 +2,7 @@
 
 mod clients;
 mod flows;
+mod ground;
 mod named;
 mod prefixes;
 mod sample;
@@ -9,7 +10,8 @@ mod services;
 mod topology;
 mod tracked;
 
-pub use flows::{Ground, Plan};
+pub use flows::Plan;
+pub use ground::Ground;
 pub use named::Named;
 pub use services::Services;
 pub use topology::{Topology, fill_gaps};

@@ -19,7 +19,7 @@ pub struct Services {
     /// Health-check NodePorts.
     pub health_checks: BTreeSet<(Family, u16)>,
     /// The first rule that is not understood.
-    pub puzzle: Option<String>,
+    pub not_understood: Option<String>,
 }
 
 impl Services {
@@ -32,7 +32,8 @@ impl Services {
         for &plane in planes {
             if services.map(plane.family).is_none() && !assessment.frontends(plane).is_empty() {
                 let decoded = routes::read(assessment, plane, &|_| true)?;
-                services.puzzle = services.puzzle.or(decoded.not_understood.into_iter().next());
+                services.not_understood =
+                    services.not_understood.or(decoded.not_understood.into_iter().next());
                 services.cluster_ips.extend(routes::cluster_ips(assessment, plane));
                 services.maps.push((plane, decoded.map));
             }

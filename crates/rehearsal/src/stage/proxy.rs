@@ -8,8 +8,8 @@ use std::{
 };
 
 use proxyshift_kernel::twin::{Inside, Program, Running};
-use proxyshift_kube_proxy::{Listening, ProcessView, listening, progress};
-use proxyshift_model::{Family, Mode, ProxyProcess, Setting, StoredConfig, SyncState, clipped, printable};
+use proxyshift_kube_proxy::{Listening, ProcessView, last_errors, listening, progress};
+use proxyshift_model::{Family, Mode, ProxyProcess, Setting, StoredConfig, SyncState};
 use serde_json::{Value, json};
 
 use super::{
@@ -149,42 +149,6 @@ fn beside(process: &ProxyProcess, path: Option<PathBuf>, arguments: Vec<String>)
 
 impl Refusal {
     fn of(proxy: &Running, ending: &str) -> Refusal {
-        Refusal(complaints(&proxy.output()).into_iter().chain([ending.to_owned()]).collect())
-    }
-}
-
-/// The last errors of a log, each on one line. Without any, its last line.
-fn complaints(log: &str) -> Vec<String> {
-    let mut entries: Vec<(bool, String)> = Vec::new();
-    for line in log.lines().filter(|line| !line.trim().is_empty()) {
-        match (line.as_bytes(), line.split_once("] "), entries.last_mut()) {
-            ([level @ b'A'..=b'Z', b'0'..=b'9', ..], Some((_, text)), _) => {
-                entries.push((b"EF".contains(level), text.into()))
-            }
-            ([b' ' | b'\t', ..], _, Some((_, text))) => *text += &format!(" {}", line.trim()),
-            _ => entries.push((false, line.to_owned())),
-        }
-    }
-    // The error that tells most may come in a line that is only for information.
-    let mut seen = BTreeSet::new();
-    let errors = entries.iter().rev().filter(|(is_error, text)| {
-        let error = text.split_once(" err=").or(text.split_once(" error=")).map(|(_, error)| error);
-        (*is_error || error.is_some()) && seen.insert(error.unwrap_or(text))
-    });
-    let errors: Vec<_> = errors.take(4).collect();
-    let chosen = if errors.is_empty() { Vec::from_iter(entries.last()) } else { errors };
-    chosen.into_iter().map(|(_, text)| printable(&clipped(text, 600)).into_owned()).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_log_gives_its_last_errors_on_one_line_each() {
-        let log = "I1230 1 a.go:1] \"fine\"\nE1230 1 b.go:2] \"sync failed\" err=<\n\tno \u{1b}[1mtable\n >\nI1230 1 a.go:1] \"retry\"\n";
-        assert_eq!(complaints(log), ["\"sync failed\" err=< no \\u{1b}[1mtable >"]);
-        assert_eq!(complaints("Usage:\nunknown flag: --x\n"), ["unknown flag: --x"]);
-        assert_eq!(complaints(""), [""; 0]);
+        Refusal(last_errors(&proxy.output()).into_iter().chain([ending.to_owned()]).collect())
     }
 }

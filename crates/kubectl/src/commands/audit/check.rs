@@ -20,11 +20,11 @@ pub struct Check {
     #[serde(skip)]
     pub title: &'static str,
     #[serde(flatten)]
-    pub answer: Answer,
+    pub answer: Conclusion,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Answer {
+pub struct Conclusion {
     pub status: State,
     pub summary: String,
     /// The gravest first.
@@ -41,14 +41,14 @@ pub struct Group {
 }
 
 impl Check {
-    pub fn new(id: &'static str, title: &'static str, answer: Result<Answer, impl Display>) -> Check {
-        Check { id, title, answer: answer.unwrap_or_else(|why| Answer::new(State::CouldNotLook, why)) }
+    pub fn new(id: &'static str, title: &'static str, answer: Result<Conclusion, impl Display>) -> Check {
+        Check { id, title, answer: answer.unwrap_or_else(|why| Conclusion::new(State::CouldNotLook, why)) }
     }
 }
 
-impl Answer {
-    pub fn new(status: State, summary: impl Display) -> Answer {
-        Answer { status, summary: summary.to_string(), groups: Vec::new(), advice: None }
+impl Conclusion {
+    pub fn new(status: State, summary: impl Display) -> Conclusion {
+        Conclusion { status, summary: summary.to_string(), groups: Vec::new(), advice: None }
     }
 
     /// A group without items is left out.
@@ -57,14 +57,14 @@ impl Answer {
         id: &'static str,
         what: impl Display,
         items: impl IntoIterator<Item = String>,
-    ) -> Answer {
+    ) -> Conclusion {
         let group = Group { id, what: what.to_string(), items: Vec::from_iter(items) };
         self.groups.extend((!group.items.is_empty()).then_some(group));
         self
     }
 
-    pub fn advice(self, advice: &'static str) -> Answer {
-        Answer { advice: Some(advice), ..self }
+    pub fn advice(self, advice: &'static str) -> Conclusion {
+        Conclusion { advice: Some(advice), ..self }
     }
 
     /// `id: item, item; id: item`

@@ -14,10 +14,7 @@ use super::{
     services::{self, Services},
     static_pods, webhooks,
 };
-use crate::{
-    connection::Connection,
-    fleet::{Fleet, Selection},
-};
+use crate::{connection::Connection, fleet::Fleet, fleet::Selection};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Cluster {

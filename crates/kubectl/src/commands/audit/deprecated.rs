@@ -5,18 +5,18 @@ use std::collections::BTreeSet;
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_model::counted;
 
-use super::check::{Answer, State};
+use super::check::{Conclusion, State};
 
 const METRIC: &str = "apiserver_requested_deprecated_apis{";
 
-pub async fn check(api: &Rest) -> Result<Answer, Error> {
+pub async fn check(api: &Rest) -> Result<Conclusion, Error> {
     Ok(judge(&api.text("read the API server's metrics", "/metrics").await?))
 }
 
-fn judge(metrics: &str) -> Answer {
+fn judge(metrics: &str) -> Conclusion {
     // The metric is absent until its first use, so another has to show that this is the right page.
     if !metrics.lines().any(|line| line.starts_with("apiserver_request_total{")) {
-        return Answer::new(State::CouldNotLook, "/metrics does not hold an API server's metrics");
+        return Conclusion::new(State::CouldNotLook, "/metrics does not hold an API server's metrics");
     }
     let (mut going, mut staying) = (BTreeSet::new(), BTreeSet::new());
     for (labels, _) in metrics.lines().filter_map(|line| line.strip_prefix(METRIC)?.rsplit_once('}')) {
@@ -34,8 +34,8 @@ fn judge(metrics: &str) -> Answer {
     let since = "requested since this API server started";
     // The control plane itself asks for some that will stay, such as v1 Endpoints.
     let answer = match going.len() {
-        0 => Answer::new(State::Ok, format!("none with a removal date {since}")),
-        count => Answer::new(
+        0 => Conclusion::new(State::Ok, format!("none with a removal date {since}")),
+        count => Conclusion::new(
             State::Attention,
             format!("{} with a removal date {since}", counted(count, "API")),
         )

@@ -13,7 +13,7 @@ pub type Ready = BTreeMap<String, BTreeSet<String>>;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Slice {
+struct EndpointSlice {
     metadata: Metadata,
     endpoints: Option<Vec<Endpoint>>,
 }
@@ -33,7 +33,7 @@ struct Conditions {
 
 pub async fn ready(api: &Rest, services: &BTreeSet<&str>) -> Result<Ready, Error> {
     let mut ready = Ready::new();
-    let take = |Slice { metadata, endpoints }| {
+    let take = |EndpointSlice { metadata, endpoints }| {
         let Some(name) = metadata.labels.get("kubernetes.io/service-name") else { return };
         let service = format!("{}/{name}", metadata.namespace);
         for endpoint in endpoints.into_iter().flatten() {

@@ -7,7 +7,7 @@ use proxyshift_model::counted;
 use serde::Deserialize;
 
 use super::{
-    check::{Answer, State},
+    check::{Conclusion, State},
     objects::Metadata,
 };
 
@@ -26,7 +26,7 @@ struct Usage {
     with_snippets: Vec<String>,
 }
 
-pub async fn check(api: &Rest) -> Result<Answer, Error> {
+pub async fn check(api: &Rest) -> Result<Conclusion, Error> {
     let mut usage = Usage::default();
     api.each("list Ingresses", "/apis/networking.k8s.io/v1/ingresses", "", |ingress| usage.take(ingress))
         .await?;
@@ -47,11 +47,11 @@ impl Usage {
         keys.into_iter().for_each(|key| *self.counts.entry(key.to_owned()).or_default() += 1);
     }
 
-    fn answer(self) -> Answer {
+    fn answer(self) -> Conclusion {
         let summary =
             format!("its annotations are on {} of {}", self.annotated, counted(self.ingresses, "Ingress"));
         if self.annotated == 0 {
-            return Answer::new(State::Ok, summary);
+            return Conclusion::new(State::Ok, summary);
         }
         let mut counts = Vec::from_iter(self.counts);
         counts.sort_by_key(|(_, count)| Reverse(*count));
@@ -59,7 +59,7 @@ impl Usage {
             let chosen = counts.iter().filter(move |(key, _)| is_snippet(key) == snippets);
             chosen.map(|(key, count)| format!("{key} ({count})"))
         };
-        Answer::new(State::Attention, format!("{summary}, {} with snippets", self.with_snippets.len()))
+        Conclusion::new(State::Attention, format!("{summary}, {} with snippets", self.with_snippets.len()))
             .group("snippets", "Snippets, to be rewritten by hand", lines(true))
             .group("with-snippets", "Ingresses with snippets", self.with_snippets)
             .group("annotations", "Other annotations", lines(false))

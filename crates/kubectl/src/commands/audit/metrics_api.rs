@@ -3,9 +3,9 @@
 use proxyshift_cluster::{Error, Rest, items};
 use serde_json::Value;
 
-use super::check::{Answer, State};
+use super::check::{Conclusion, State};
 
-pub async fn check(api: &Rest) -> Result<Answer, Error> {
+pub async fn check(api: &Rest) -> Result<Conclusion, Error> {
     let mut found = Vec::new();
     let keep =
         |service: Value| found.extend((service["spec"]["group"] == "metrics.k8s.io").then_some(service));
@@ -13,7 +13,7 @@ pub async fn check(api: &Rest) -> Result<Answer, Error> {
     Ok(judge(&found))
 }
 
-fn judge(services: &[Value]) -> Answer {
+fn judge(services: &[Value]) -> Conclusion {
     let (mut served, mut down) = (Vec::new(), Vec::new());
     for service in services {
         let version = service["spec"]["version"].as_str().unwrap_or_default();
@@ -33,8 +33,8 @@ fn judge(services: &[Value]) -> Answer {
         versions => format!("serves {}", versions.join(" and ")),
     };
     match down.is_empty() {
-        true => Answer::new(State::Ok, summary),
-        false => Answer::new(State::Attention, summary)
+        true => Conclusion::new(State::Ok, summary),
+        false => Conclusion::new(State::Attention, summary)
             .group("unavailable", "Not available", down)
             .advice("Autoscalers and kubectl top depend on it."),
     }

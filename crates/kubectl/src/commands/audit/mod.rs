@@ -17,9 +17,10 @@ mod webhooks;
 
 use futures_util::{StreamExt, stream};
 use proxyshift_cluster::Error;
+use proxyshift_terminal::{Exit, Format};
 use serde_json::json;
 
-use crate::{connection::Connection, exit::Exit, fleet::Selection, output::Format};
+use crate::{connection::Connection, fleet::Selection};
 use cluster::Cluster;
 
 /// Each holds its Nodes while it is read.
@@ -47,7 +48,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         || json!({ "complete": complete, "contexts": clusters }),
         |page| show::all(page, &clusters, format == Format::Wide),
     );
-    Ok(if complete { Exit::Done } else { Exit::CouldNotLook })
+    Ok(if complete { Exit::Done } else { Exit::CouldNotCheck })
 }
 
 /// One for each context that any flag names.

@@ -4,10 +4,11 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use jiff::Timestamp;
 use proxyshift_model::{Mode, Raised, Release, Severity, Verdict, counted};
+use proxyshift_rollout::{Agent, Node};
 use serde::Serialize;
 
-use super::check::{Answer, State};
-use crate::fleet::{Agent, Fleet, Node, Selection};
+use super::check::{Conclusion, State};
+use crate::{fleet::Fleet, fleet::Selection};
 
 /// kube-proxy refuses nftables mode on an older one.
 const OLDEST_KERNEL: Release = Release::new(5, 13, 0);
@@ -118,12 +119,12 @@ pub fn tally<'a>(counts: impl IntoIterator<Item = (usize, &'a str)>) -> String {
     Vec::from_iter(parts.map(|(count, what)| format!("{count} {what}"))).join(", ")
 }
 
-pub fn answer(pools: &[Pool]) -> Answer {
+pub fn answer(pools: &[Pool]) -> Conclusion {
     let sum = |of: fn(&Pool) -> usize| pools.iter().map(of).sum::<usize>();
     let names = |of: fn(&Pool) -> &Vec<String>| Vec::from_iter(pools.iter().flat_map(of).cloned());
     let (nodes, checked) = (sum(|pool| pool.nodes), sum(Pool::checked));
     if nodes == 0 {
-        return Answer::new(State::Unknown, "no Linux node is selected");
+        return Conclusion::new(State::Unknown, "no Linux node is selected");
     }
     let findings =
         pools.iter().flat_map(|pool| pool.findings.iter().map(move |finding| (&pool.name, finding)));
@@ -146,7 +147,7 @@ pub fn answer(pools: &[Pool]) -> Answer {
         let nodes = if let [only] = &**nodes { only.clone() } else { counted(nodes.len(), "node") };
         format!("{status} {id} on {nodes} in pool {pool}: {summary}")
     });
-    let answer = Answer::new(status, format!("{}: {counts}", counted(nodes, "node")))
+    let answer = Conclusion::new(status, format!("{}: {counts}", counted(nodes, "node")))
         .group("old-kernel", "nftables mode needs Linux 5.13", old)
         .group("findings", "Findings", lines)
         .group("stale-agent", "The agent has stopped reporting", stale);

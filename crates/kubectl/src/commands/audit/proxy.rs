@@ -2,15 +2,16 @@
 
 use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split, items};
 use proxyshift_model::{Flags, Mode, ProxyConfig, Release, Translation, counted};
+use proxyshift_rollout::Node;
 use serde::Serialize;
 use serde_json::json;
 
 use super::{
-    check::{Answer, State},
+    check::{Conclusion, State},
     objects::Pod,
     replacement::DaemonSets,
 };
-use crate::fleet::{Fleet, Node};
+use crate::fleet::Fleet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -100,7 +101,11 @@ impl Source {
             name: Some(set.name().to_owned()),
             managed_by: set.manager(),
             nodes: status["observedGeneration"].as_u64().and(status["desiredNumberScheduled"].as_u64()),
-            ..Source::new(Form::DaemonSet, set.release().or(server), set.config())
+            ..Source::new(
+                Form::DaemonSet,
+                set.release().or(server),
+                set.config().map_err(|error| error.to_string()),
+            )
         }
     }
 
@@ -187,12 +192,12 @@ impl Declared {
         }
     }
 
-    pub fn answer(&self, is_replaced: bool) -> Answer {
+    pub fn answer(&self, is_replaced: bool) -> Conclusion {
         let sources = || self.sources.iter();
         if self.sources.is_empty() {
             return match is_replaced {
-                true => Answer::new(State::Ok, "no kube-proxy"),
-                false => Answer::new(
+                true => Conclusion::new(State::Ok, "no kube-proxy"),
+                false => Conclusion::new(
                     State::Unknown,
                     "the API shows no kube-proxy; an agent would find one on a node",
                 ),
@@ -209,7 +214,7 @@ impl Declared {
             format!("{} in {}{}", source.mode_text(), source.form_text(), nodes.unwrap_or_default())
         });
         let losses = std::collections::BTreeSet::from_iter(sources().flat_map(Source::losses));
-        let mut answer = Answer::new(status, Vec::from_iter(lines).join("; "))
+        let mut answer = Conclusion::new(status, Vec::from_iter(lines).join("; "))
             .group("split-faults", "The split is not whole", self.faults.clone())
             .group(
                 "unknown-mode",

@@ -4,7 +4,7 @@ use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, items};
 use proxyshift_model::{Flags, first_document};
 use serde_json::Value;
 
-use super::check::{Answer, State};
+use super::check::{Conclusion, State};
 
 const FELIX: &str = "/apis/crd.projectcalico.org/v1/felixconfigurations/default";
 const CONTAINERS: [&str; 7] = [
@@ -78,13 +78,13 @@ impl DaemonSets {
     }
 }
 
-pub fn answer(found: &[&str]) -> Answer {
+pub fn answer(found: &[&str]) -> Conclusion {
     match found {
-        [] => Answer::new(
+        [] => Conclusion::new(
             State::Ok,
             "none of Cilium, Calico eBPF, kube-router, Antrea or OVN-Kubernetes replaces kube-proxy",
         ),
-        _ => Answer::new(
+        _ => Conclusion::new(
             State::Attention,
             format!(
                 "{} {} Services in kube-proxy's place",

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_model::{LONGEST_PORT_NAME, Mode, ProxyConfig, counted};
+use proxyshift_rollout::Node;
 use serde::Deserialize;
 
 use super::{
-    check::{Answer, State},
+    check::{Conclusion, State},
     endpoints,
     objects::Metadata,
     pools::Pool,
     proxy::Source,
 };
-use crate::fleet::Node;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -173,10 +173,10 @@ impl Services {
         }
     }
 
-    pub fn external_ips(&self) -> Answer {
+    pub fn external_ips(&self) -> Conclusion {
         match self.with_external_ips.len() {
-            0 => Answer::new(State::Ok, "no Service has any"),
-            count => Answer::new(State::Attention, format!("set on {}", counted(count, "Service")))
+            0 => Conclusion::new(State::Ok, "no Service has any"),
+            count => Conclusion::new(State::Attention, format!("set on {}", counted(count, "Service")))
                 .group(
                     "external-ips",
                     "Deprecated since 1.36, and planned to be off in 1.40",
@@ -191,7 +191,7 @@ impl Services {
         api: &Rest,
         cases: &Cases,
         nodes: Option<&BTreeMap<String, Node>>,
-    ) -> Result<Answer, Error> {
+    ) -> Result<Conclusion, Error> {
         let from_ipvs = cases.running.iter().any(|(mode, _)| *mode == Mode::Ipvs);
         let is_local =
             |spec: &Spec| spec.external_traffic_policy == "Local" || spec.internal_traffic_policy == "Local";
@@ -202,11 +202,11 @@ impl Services {
         }))
     }
 
-    fn judge(&self, cases: &Cases, is_everywhere: impl Fn(&str) -> bool) -> Answer {
+    fn judge(&self, cases: &Cases, is_everywhere: impl Fn(&str) -> bool) -> Conclusion {
         if cases.running.is_empty() {
-            return Answer::new(State::Ok, "no kube-proxy in an old mode serves them");
+            return Conclusion::new(State::Ok, "no kube-proxy in an old mode serves them");
         }
-        let (mut answer, mut changed) = (Answer::new(State::Attention, ""), BTreeSet::new());
+        let (mut answer, mut changed) = (Conclusion::new(State::Attention, ""), BTreeSet::new());
         for Change { id, what, applies } in CHANGES {
             let hit = self.proxied.iter().filter(|(name, spec)| {
                 cases.running.iter().any(|(mode, config)| applies(*mode, config, spec, is_everywhere(name)))
@@ -221,8 +221,8 @@ impl Services {
             false => format!("{count} of {all} would behave otherwise in nftables mode"),
         };
         match (count, cases.is_guess) {
-            (0, true) => Answer { status: State::Unknown, ..answer },
-            (0, false) => Answer { status: State::Ok, ..answer },
+            (0, true) => Conclusion { status: State::Unknown, ..answer },
+            (0, false) => Conclusion { status: State::Ok, ..answer },
             _ => answer.advice("An agent's check tells which NodePort addresses are really in use."),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use proxyshift_model::{Mode, Severity};
+use proxyshift_rollout::some_of;
 use proxyshift_terminal::{BAD, GOOD, HEADING, PLAIN, Page, Style, WARN};
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     cluster::Cluster,
     pools::{Pool, modes_text, tally},
 };
-use crate::fleet::some_of;
 
 const ITEMS_SHOWN: usize = 5;
 /// Items that fit in so many characters share a line.

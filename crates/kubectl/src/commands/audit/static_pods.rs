@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest, items};
 use proxyshift_model::{Severity, counted};
+use proxyshift_rollout::{Agent, Node};
 use serde_json::Value;
 
 use super::{
-    check::{Answer, State},
+    check::{Conclusion, State},
     objects::Pod,
     pools::findings_of,
 };
-use crate::fleet::{Agent, Node};
 
 const FINDING: &str = "static-pod-references";
 /// Wherever one of these is in a pod's spec, it names an API object or needs one.
@@ -37,7 +37,7 @@ pub async fn check(
     api: &Rest,
     nodes: Option<&BTreeMap<String, Node>>,
     now: Timestamp,
-) -> Result<Answer, Error> {
+) -> Result<Conclusion, Error> {
     let mut seen = Seen { unread: nodes.filter(|nodes| !nodes.is_empty()).map(|_| 0), ..Seen::default() };
     let take = |pod: Pod| {
         if pod.is_mirror() && nodes.is_none_or(|nodes| nodes.contains_key(pod.node())) {
@@ -66,7 +66,7 @@ impl Seen {
         }
     }
 
-    fn answer(self) -> Answer {
+    fn answer(self) -> Conclusion {
         let mirrors =
             format!("API references in {} of {}", self.referring.len(), counted(self.mirrors, "mirror pod"));
         let files = match (self.raised.len(), self.unread) {
@@ -77,10 +77,10 @@ impl Seen {
         };
         let summary = format!("{mirrors}; {files}");
         match (self.referring.is_empty() && self.raised.is_empty(), self.unread) {
-            (true, Some(0)) => Answer::new(State::Ok, summary),
-            (true, _) => Answer::new(State::Unknown, summary)
+            (true, Some(0)) => Conclusion::new(State::Ok, summary),
+            (true, _) => Conclusion::new(State::Unknown, summary)
                 .advice("One that refers to an API object seldom has a mirror pod. An agent, or proxyshift check, finds it."),
-            (false, _) => Answer::new(State::Attention, summary)
+            (false, _) => Conclusion::new(State::Attention, summary)
                 .group("mirror-pods", "Mirror pods", self.referring)
                 .group("nodes", "Nodes where proxyshift check names the files", self.raised)
                 .advice("The kubelet refuses them by default from 1.34, and always from 1.37. Use hostPath, or a DaemonSet."),

@@ -6,7 +6,7 @@ use proxyshift_cluster::{Error, Rest};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    check::{Answer, State},
+    check::{Conclusion, State},
     endpoints,
     objects::Metadata,
     pools::tally,
@@ -34,14 +34,14 @@ struct ClientConfig {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Backend {
+enum Reachability {
     Ready,
     Missing,
     /// A URL or an ExternalName Service. Nothing is sent to it.
     Outside,
 }
 
-pub async fn check(api: &Rest) -> Result<Answer, Error> {
+pub async fn check(api: &Rest) -> Result<Conclusion, Error> {
     let mut hooks = Vec::new();
     for (action, kind) in [
         ("list MutatingWebhookConfigurations", "mutating"),
@@ -61,9 +61,9 @@ pub async fn check(api: &Rest) -> Result<Answer, Error> {
     let ready = endpoints::ready(api, &services).await?;
     let outside = if ready.len() < services.len() { external_names(api).await? } else { BTreeSet::new() };
     let backend = |service: Option<String>| match service.filter(|service| !outside.contains(service)) {
-        Some(service) if ready.contains_key(&service) => Backend::Ready,
-        Some(_) => Backend::Missing,
-        None => Backend::Outside,
+        Some(service) if ready.contains_key(&service) => Reachability::Ready,
+        Some(_) => Reachability::Missing,
+        None => Reachability::Outside,
     };
     Ok(judge(&Vec::from_iter(
         hooks.into_iter().map(|(name, closed, service)| (name, closed, backend(service))),
@@ -88,30 +88,38 @@ async fn external_names(api: &Rest) -> Result<BTreeSet<String>, Error> {
 }
 
 /// Each webhook's name, whether it fails closed, and its backend.
-fn judge(hooks: &[(String, bool, Backend)]) -> Answer {
-    let missing = hooks.iter().filter(|hook| hook.2 == Backend::Missing).count();
+fn judge(hooks: &[(String, bool, Reachability)]) -> Conclusion {
+    let missing = hooks.iter().filter(|hook| hook.2 == Reachability::Missing).count();
     let closed = hooks.iter().filter(|hook| hook.1).count();
     if missing + closed == 0 {
-        return Answer::new(State::Ok, format!("0 of {} fail closed or lack a ready backend", hooks.len()));
+        return Conclusion::new(
+            State::Ok,
+            format!("0 of {} fail closed or lack a ready backend", hooks.len()),
+        );
     }
     let counts = tally([(missing, "without a ready backend"), (closed, "failing closed")]);
     let groups = [
-        ("refusing", "No ready backend, and fail closed: they refuse requests now", true, Backend::Missing),
-        ("no-backend", "No ready backend, and fail open: they are skipped", false, Backend::Missing),
+        (
+            "refusing",
+            "No ready backend, and fail closed: they refuse requests now",
+            true,
+            Reachability::Missing,
+        ),
+        ("no-backend", "No ready backend, and fail open: they are skipped", false, Reachability::Missing),
         (
             "fail-closed",
             "Fail closed: they refuse requests whenever their Service is dark",
             true,
-            Backend::Ready,
+            Reachability::Ready,
         ),
         (
             "fail-closed-outside",
             "Fail closed, with a backend elsewhere that was not checked",
             true,
-            Backend::Outside,
+            Reachability::Outside,
         ),
     ];
-    let answer = Answer::new(State::Attention, format!("{counts}, of {} in all", hooks.len()));
+    let answer = Conclusion::new(State::Attention, format!("{counts}, of {} in all", hooks.len()));
     groups.into_iter().fold(answer, |answer, (id, what, closed, backend)| {
         let members = hooks.iter().filter(|hook| (hook.1, hook.2) == (closed, backend));
         answer.group(id, what, members.map(|hook| hook.0.clone()))
@@ -120,7 +128,7 @@ fn judge(hooks: &[(String, bool, Backend)]) -> Answer {
 
 #[cfg(test)]
 mod tests {
-    use super::{Backend::*, *};
+    use super::{Reachability::*, *};
 
     #[test]
     fn a_webhook_is_judged_by_its_policy_and_its_backend() {

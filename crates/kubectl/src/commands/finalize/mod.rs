@@ -7,16 +7,18 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use proxyshift_cluster::{ProxyDaemonSet, Rest, Split};
 use proxyshift_model::{Mode, Verdict, keys::KUBE_PROXY_LABEL};
-use proxyshift_terminal::{GOOD, PLAIN, Page};
+use proxyshift_rollout::{Node, some_of};
+use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page};
 use serde_json::{Value, json};
 
 use crate::{
     configuration::{diff, show_diff},
     connection::Connection,
-    exit::Exit,
-    fleet::{Asking, Fleet, Node, patch_nodes, some_of},
+    consent::Consent,
+    fleet::Fleet,
+    fleet::Requests,
+    fleet::patch_nodes,
     objects::{STRATEGY_ANNOTATION, await_that, config_map, daemon_set, name_of, update},
-    output::{Consent, Format},
 };
 
 #[derive(clap::Args, Debug)]
@@ -60,9 +62,9 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         split.stock.as_ref().context("DaemonSet kube-proxy is gone: have your installer make it again")?;
     let mode = common_mode(&split, &Fleet::list(&api, "").await?)?;
     let new_config =
-        split.running(mode).filter(|_| stock.mode() != Ok(mode)).and_then(ProxyDaemonSet::config_file);
+        split.running(mode).filter(|_| stock.mode().ok() != Some(mode)).and_then(ProxyDaemonSet::config_file);
     ensure!(
-        new_config.is_some() || stock.mode() == Ok(mode),
+        new_config.is_some() || stock.mode().ok() == Some(mode),
         "no ConfigMap names {mode} mode, which the nodes run"
     );
 
@@ -109,8 +111,8 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         let is_gone = async || Ok(api.get("read the second DaemonSet", &path).await?.is_none().then_some(()));
         await_that("the second DaemonSet to let go of its pods", args.timeout, is_gone).await?;
     }
-    let mut asking = Asking::new(&api, fleet);
-    restart::outdated_pods(&mut asking, &restored, args.parallel.into(), args.timeout, format).await?;
+    let mut requests = Requests::new(&api, fleet);
+    restart::outdated_pods(&mut requests, &restored, args.parallel.into(), args.timeout, format).await?;
 
     let saved = map.as_ref().and_then(|map| {
         serde_json::from_str(map["metadata"]["annotations"][STRATEGY_ANNOTATION].as_str()?).ok()

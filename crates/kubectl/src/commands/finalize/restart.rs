@@ -6,14 +6,14 @@ use anyhow::bail;
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_model::{Phase, keys::KUBE_PROXY_LABEL};
-use proxyshift_terminal::PLAIN;
+use proxyshift_rollout::{Agent, Node};
+use proxyshift_terminal::{Format, PLAIN};
 use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use crate::{
-    fleet::{Agent, Asking, Node},
+    fleet::Requests,
     objects::{await_that, name_of},
-    output::Format,
 };
 
 const PODS: &str = "/api/v1/namespaces/kube-system/pods";
@@ -21,13 +21,13 @@ const REVISIONS: &str = "/apis/apps/v1/namespaces/kube-system/controllerrevision
 const HASH_LABEL: &str = "controller-revision-hash";
 
 pub async fn outdated_pods(
-    asking: &mut Asking,
+    requests: &mut Requests,
     stock: &Value,
     at_once: usize,
     limit: Duration,
     format: Format,
 ) -> anyhow::Result<()> {
-    let api = asking.api.clone();
+    let api = requests.api.clone();
     let labels = stock["spec"]["selector"]["matchLabels"].as_object().map(Map::iter).into_iter().flatten();
     let selector =
         Vec::from_iter(labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())))
@@ -51,9 +51,9 @@ pub async fn outdated_pods(
     outdated.sort();
     // An earlier run may have stopped at a kube-proxy that does not sync.
     let has_failed = |node: &&Node| node.record().verified.is_some_and(|last| last.phase != Phase::Succeeded);
-    let suspects = asking.fleet.nodes.values().filter(has_failed).map(|node| node.name().to_owned());
+    let suspects = requests.fleet.nodes.values().filter(has_failed).map(|node| node.name().to_owned());
     for node in Vec::from_iter(suspects.filter(|name| outdated.iter().all(|(node, _)| node != name))) {
-        await_sync(asking, &node, limit).await?;
+        await_sync(requests, &node, limit).await?;
     }
     for group in outdated.chunks(at_once) {
         for (_, pod) in group {
@@ -61,15 +61,15 @@ pub async fn outdated_pods(
         }
         for (node, _) in group {
             let is_up = async || {
-                asking.fleet.follow(Duration::from_millis(100)).await?;
-                let is_up = is_away(asking, node)
+                requests.fleet.follow(Duration::from_millis(100)).await?;
+                let is_up = is_away(requests, node)
                     || runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}")).await?;
                 Ok(is_up.then_some(()))
             };
             await_that(&format!("kube-proxy on {node}"), limit, is_up).await?;
         }
         for (node, _) in group {
-            format.say(PLAIN, format!("{node}: {}", await_sync(asking, node, limit).await?));
+            format.say(PLAIN, format!("{node}: {}", await_sync(requests, node, limit).await?));
         }
     }
 
@@ -101,16 +101,16 @@ async fn runs_on(api: &Rest, node: &str, selector: &str) -> Result<bool, Error> 
 }
 
 /// A Ready pod has only started. `verify` succeeds once its rules agree with the API.
-async fn await_sync(asking: &mut Asking, node: &String, limit: Duration) -> anyhow::Result<&'static str> {
+async fn await_sync(requests: &mut Requests, node: &String, limit: Duration) -> anyhow::Result<&'static str> {
     let start = Instant::now();
     loop {
-        if is_away(asking, node) {
+        if is_away(requests, node) {
             return Ok("gone or not Ready, so not waited for");
         }
-        if asking.fleet.nodes.get(node).is_some_and(|node| node.agent(Timestamp::now()) != Agent::Live) {
+        if requests.fleet.nodes.get(node).is_some_and(|node| node.agent(Timestamp::now()) != Agent::Live) {
             return Ok("restarted, with no agent to show its sync");
         }
-        for answer in asking.ask_all(std::slice::from_ref(node), "verify").await?.into_values() {
+        for answer in requests.ask_all(std::slice::from_ref(node), "verify").await?.into_values() {
             if answer.is_success() {
                 return Ok("restarted, and verified");
             }
@@ -118,13 +118,13 @@ async fn await_sync(asking: &mut Asking, node: &String, limit: Duration) -> anyh
                 bail!("{node} does not verify after its restart: {}", answer.message);
             }
         }
-        asking
+        requests
             .fleet
             .follow((start.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30)))
             .await?;
     }
 }
 
-fn is_away(asking: &Asking, node: &str) -> bool {
-    asking.fleet.nodes.get(node).is_none_or(Node::is_not_ready)
+fn is_away(requests: &Requests, node: &str) -> bool {
+    requests.fleet.nodes.get(node).is_none_or(Node::is_not_ready)
 }

@@ -12,16 +12,11 @@ mod tests;
 
 use jiff::Timestamp;
 use proxyshift_model::Mode;
-use proxyshift_terminal::Page;
+use proxyshift_terminal::{Exit, Format, Page};
 use serde_json::json;
 
 use super::audit::context_name;
-use crate::{
-    connection::Connection,
-    exit::Exit,
-    fleet::{Fleet, Selection},
-    output::Format,
-};
+use crate::{connection::Connection, fleet::Fleet, fleet::Selection};
 use review::{Review, Scope};
 
 #[derive(clap::Args, Debug)]
@@ -48,9 +43,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     match format {
         Format::Json | Format::Yaml => format.print(|| json!(review), |_| {}),
         Format::Html => Page::verbatim(html::render(&document())).show(),
-        Format::Table | Format::Wide | Format::Markdown => {
-            Page::verbatim(markdown::render(&document())).show()
-        }
+        _ => Page::verbatim(markdown::render(&document())).show(),
     }
     Ok(Exit::Done)
 }

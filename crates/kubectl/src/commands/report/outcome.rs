@@ -2,13 +2,13 @@
 
 use jiff::Timestamp;
 use proxyshift_model::{Action, Mode, NodeRecord, Phase, Request, Severity, Verdict};
+use proxyshift_rollout::{Agent, Node};
 use serde::Serialize;
 
 use super::{
     document::Tone,
     measures::{Grade, Sample},
 };
-use crate::fleet::{Agent, Node};
 
 /// The gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

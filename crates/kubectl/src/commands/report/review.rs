@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use proxyshift_model::{Mode, counted};
+use proxyshift_rollout::Node;
 use serde::Serialize;
 
 use super::{
@@ -11,10 +12,7 @@ use super::{
     measures::{Grade, Measure, PARITY, PROBES, Sample, VERIFY},
     outcome::Outcome,
 };
-use crate::{
-    commands::audit::pools::{Pool, tally},
-    fleet::Node,
-};
+use crate::commands::audit::pools::{Pool, tally};
 
 #[derive(Debug, Serialize)]
 pub struct Scope {

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use proxyshift_model::{Mode, NodeRecord};
+use proxyshift_rollout::Node;
 use serde_json::{Value, json};
 
 use super::{
@@ -9,10 +10,7 @@ use super::{
     outcome::Outcome::{self, *},
     review::{Review, Scope, Verdict},
 };
-use crate::{
-    commands::audit::pools::tests::{NOW, node},
-    fleet::Node,
-};
+use crate::commands::audit::pools::tests::{NOW, node};
 
 type Change = fn(&mut Value);
 

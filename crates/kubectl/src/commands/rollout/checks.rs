@@ -4,19 +4,17 @@ use std::collections::BTreeMap;
 
 use anyhow::bail;
 use proxyshift_model::{Mode, counted, keys};
-use proxyshift_terminal::{BAD, PLAIN, Page, WARN};
+use proxyshift_rollout::some_of;
+use proxyshift_terminal::{BAD, Format, PLAIN, Page, WARN};
 
-use crate::{
-    fleet::{Asking, some_of},
-    output::Format,
-};
+use crate::fleet::Requests;
 
-pub async fn run(asking: &mut Asking, nodes: &[String], to: Mode, format: Format) -> anyhow::Result<()> {
+pub async fn run(requests: &mut Requests, nodes: &[String], to: Mode, format: Format) -> anyhow::Result<()> {
     format.say(PLAIN, format!("Checking {}.", counted(nodes.len(), "node")));
-    let progress = asking.progress.take();
-    let earlier = std::mem::take(&mut asking.answers);
-    let answers = asking.ask_all(nodes, &format!("check:{to}")).await;
-    (asking.progress, asking.answers) = (progress, earlier);
+    let progress = requests.progress.take();
+    let earlier = std::mem::take(&mut requests.tracker.replies);
+    let answers = requests.ask_all(nodes, &format!("check:{to}")).await;
+    (requests.progress, requests.tracker.replies) = (progress, earlier);
     let answers = answers?;
 
     // One entry for each finding, with the words of the first node that has it.

@@ -13,8 +13,8 @@ mod tests;
 
 use std::net::IpAddr;
 
+use crate::facts::replacement;
 use proxyshift_model::{Finding, KubeProxy, Protocol, Setting, counted, printable};
-pub(crate) use running::replacement;
 
 use super::Check;
 use crate::{Facts, shell};

@@ -77,7 +77,7 @@ pub(super) fn on_loopback(host: &ProcessView) -> (Vec<Mirror>, Vec<String>) {
 
 fn parse(file: &Path, bytes: &[u8]) -> Result<Value, String> {
     if file.extension().is_some_and(|ending| ending == "json" || ending == "yaml") {
-        first_document(bytes).map(Option::unwrap_or_default)
+        first_document(bytes).map(Option::unwrap_or_default).map_err(|error| error.to_string())
     } else {
         toml::from_slice(bytes).map_err(|error: toml::de::Error| error.message().to_owned())
     }

@@ -1,0 +1,214 @@
+//! Moves IPVS's connections into conntrack, where they outlive it.
+//!
+//! An IPVS flow has a conntrack entry without a NAT binding, and IPVS deletes that when its own
+//! entry goes. So, a few real servers at a time: journal their flows, hold the packets, delete the
+//! real servers, create each entry again with its binding once IPVS has let go, and release.
+
+use std::{
+    collections::BTreeMap,
+    thread,
+    time::{Duration, Instant},
+};
+
+use proxyshift_dataplane::Assessment;
+use proxyshift_handover::Carried;
+use proxyshift_kernel::{
+    conntrack::{self, Flow, Table},
+    ipvs::{self, Listener, VirtualServer},
+    nftables::{Batch, Connection},
+    sysctl,
+};
+use proxyshift_model::Protocol;
+use proxyshift_standby::{self as standby, Routes};
+use proxyshift_state::{Document, StateDir};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error,
+    hold::{self, HOLD_TABLE, add_drop_rules, add_tuples},
+    rounds::Round,
+};
+
+const FILE: &str = "handover.flows";
+/// So many are held together. One real server's flows cannot be split: IPVS drops them all at once.
+const FLOWS_PER_BATCH: usize = 2000;
+/// So many are in memory together, about 10 MiB. Each round lists the table again.
+const FLOWS_PER_ROUND: usize = 50_000;
+/// With no progress for so long, IPVS no longer owns the entries that remain.
+const PATIENCE: Duration = Duration::from_millis(300);
+const POLL: Duration = Duration::from_millis(10);
+
+/// The real servers that are being deleted, and their flows.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FlowBatch {
+    boot_id: String,
+    servers: Vec<VirtualServer>,
+    flows: Vec<Flow>,
+}
+
+impl Document for FlowBatch {
+    const KIND: &'static str = "handover-flows";
+    const VERSION: u32 = 1;
+}
+
+/// The standby must serve already, so that no new IPVS flow starts.
+pub fn carry(state: &StateDir, assessment: &Assessment, routes: &Routes) -> Result<Carried, Error> {
+    let mut carried = Carried::default();
+    let own = assessment.node_addresses();
+    let is_served = |listener| matches!(listener, Listener::Address(protocol, address) if routes.frontend_at(address, protocol, own.contains(&address.ip())).is_some());
+    let servers: BTreeMap<Listener, &VirtualServer> = assessment
+        .virtual_servers()
+        .filter(|(server, own)| *own && is_served(server.listener))
+        .map(|(server, _)| (server.listener, server))
+        .collect();
+    let (boot_id, mut first) = (sysctl::boot_id()?, None);
+    loop {
+        let mut round = Round::new(first, FLOWS_PER_ROUND);
+        conntrack::for_each_ipvs(|flow| {
+            let listener = Listener::Address(flow.protocol, flow.original.destination);
+            if servers.contains_key(&listener) {
+                round.offer((listener, flow.backend()), flow);
+            }
+        })?;
+        while let Some((real_servers, flows)) = round.batch(FLOWS_PER_BATCH) {
+            let with_only = |(listener, backend)| {
+                let server: &VirtualServer = servers[&listener];
+                let real_servers =
+                    server.real_servers.iter().filter(|real| real.address == backend).cloned().collect();
+                VirtualServer { real_servers, ..server.clone() }
+            };
+            let servers = real_servers.into_iter().map(with_only).collect();
+            let batch = FlowBatch { boot_id: boot_id.clone(), servers, flows };
+            state.write(FILE, &batch)?;
+            transfer(state, batch, false, &mut carried)?;
+        }
+        first = round.rest;
+        if first.is_none() {
+            return Ok(carried);
+        }
+    }
+}
+
+/// Finishes the batch that a crash interrupted, if there is one.
+pub fn resume(state: &StateDir) -> Result<Carried, Error> {
+    let mut carried = Carried::default();
+    match state.read::<FlowBatch>(FILE) {
+        Ok(Some(batch)) if batch.boot_id == sysctl::boot_id()? => transfer(state, batch, true, &mut carried)?,
+        Ok(None) => {}
+        Ok(Some(_)) | Err(proxyshift_state::Error::Damaged { .. }) => state.remove(FILE)?,
+        Err(error) => return Err(error.into()),
+    }
+    Ok(carried)
+}
+
+fn transfer(state: &StateDir, batch: FlowBatch, resumed: bool, carried: &mut Carried) -> Result<(), Error> {
+    let (mut table, mut ipvs, mut nftables) =
+        (Table::open()?, ipvs::Connection::open()?, Connection::open()?);
+    let FlowBatch { servers, mut flows, .. } = batch;
+    let (_permit, mut start) = (hold::permit(), Instant::now());
+    let moved = || {
+        // All that can be is done before the packets stop. UDP has no state to change meanwhile.
+        refresh(&mut table, &mut flows, resumed, |flow| flow.protocol == Protocol::Udp)?;
+        let mut hold = Batch::default();
+        add_tuples(&mut hold, &flows);
+        // A crashed run's hold may still be in force, and is replaced in one transaction.
+        if !resumed {
+            nftables.commit(&mut std::mem::take(&mut hold).seal(), None)?;
+        }
+        add_drop_rules(&mut hold, &flows)?;
+        start = Instant::now();
+        nftables.commit(&mut hold.seal(), None)?;
+        refresh(&mut table, &mut flows, resumed, |flow| flow.protocol != Protocol::Udp)?;
+        ipvs.delete_real_servers(&servers)?;
+        let progress = wait_for_most(&mut table, &flows)?;
+        recreate(&mut table, flows, progress, carried)
+    };
+    let result = moved();
+    // On a socket that stays open, because closing one waits until the kernel has freed the set.
+    let released = standby::remove_tables(&mut nftables, HOLD_TABLE);
+    carried.longest_hold = carried.longest_hold.max(start.elapsed());
+    // kube-proxy would add them again only at its next change, and an abort needs them.
+    ipvs.add_real_servers(&servers)?;
+    result?;
+    released?;
+    Ok(state.remove(FILE)?)
+}
+
+/// Handshakes may have ended since the listing. After a crash, a missing entry was IPVS's doing.
+fn refresh(
+    table: &mut Table,
+    flows: &mut Vec<Flow>,
+    resumed: bool,
+    which: fn(&Flow) -> bool,
+) -> Result<(), Error> {
+    let mut outcome = Ok(());
+    flows.retain_mut(|flow| {
+        if outcome.is_err() || !which(flow) {
+            return true;
+        }
+        match table.current(flow) {
+            Ok(Some(current)) if current.is_diverted() => *flow = current,
+            Ok(_) => return resumed,
+            Err(error) => outcome = Err(error),
+        }
+        true
+    });
+    Ok(outcome?)
+}
+
+/// Watches a sample of a large batch, since trying every flow too early costs more than the wait.
+/// Gives the time when IPVS last let go of one.
+fn wait_for_most(table: &mut Table, flows: &[Flow]) -> Result<Instant, Error> {
+    let (mut sample, mut progress) = (Vec::from_iter(flows.iter().step_by(FLOWS_PER_BATCH)), Instant::now());
+    while sample.len() > 1 && progress.elapsed() < PATIENCE {
+        thread::sleep(POLL);
+        for flow in std::mem::take(&mut sample) {
+            match table.current(flow)? {
+                Some(current) if current.is_ipvs() => sample.push(flow),
+                _ => progress = Instant::now(),
+            }
+        }
+    }
+    Ok(progress)
+}
+
+/// Creating an entry fails while IPVS's own is still there, which is the sign to wait for.
+fn recreate(
+    table: &mut Table,
+    mut pending: Vec<Flow>,
+    mut progress: Instant,
+    carried: &mut Carried,
+) -> Result<(), Error> {
+    let mut forced = false;
+    while !pending.is_empty() {
+        thread::sleep(POLL);
+        let (mut waiting, mut in_the_way, mut lost) = (Vec::new(), Vec::new(), 0);
+        for (index, refusal) in table.create_translated(&pending)? {
+            let Some(flow) = pending.get(index) else { continue };
+            let existing = if refusal.is_none() { table.current(flow)? } else { None };
+            match (refusal, existing) {
+                (None, Some(existing)) if !existing.is_ipvs() && existing.backend() == flow.backend() => {}
+                (None, existing) if !forced => {
+                    waiting.push(flow.clone());
+                    in_the_way.extend(existing);
+                }
+                (refusal, _) => {
+                    lost += 1;
+                    let why = refusal.map_or("its tuple is taken".to_owned(), |error| error.to_string());
+                    carried
+                        .lost
+                        .push(format!("{} to {}: {why}", flow.original.source, flow.original.destination));
+                }
+            }
+        }
+        carried.flows += pending.len() - waiting.len() - lost;
+        if waiting.len() < pending.len() {
+            progress = Instant::now();
+        } else if progress.elapsed() > PATIENCE {
+            conntrack::delete(&in_the_way)?;
+            forced = true;
+        }
+        pending = waiting;
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! What a run of the machine is asked to do.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+use proxyshift_model::{Criteria, Mode};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// With an unfinished handover, continues that or leads it back.
+    Migrate(Mode),
+    /// To the mode that the node had before the last handover.
+    Rollback,
+    /// Leads an unfinished handover back. `interrupted` has the two modes of one that another process
+    /// was running when the abort came.
+    Abort { interrupted: Option<(Mode, Mode)> },
+    /// Ends a handover that nobody runs, in whichever of its two modes kube-proxy has synced.
+    Settle,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub waived: BTreeSet<String>,
+    /// Prepare, and stop there.
+    pub dry_run: bool,
+    /// For the switch and the first sync together. The way back gets as long again, and two minutes at least.
+    pub timeout: Duration,
+    /// What a move is judged by. With none, it is not.
+    pub soak: Option<Soak>,
+    /// Set if an earlier run began this very request.
+    pub earlier: Option<Attempt>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Soak {
+    /// With zero the signals are compared once, and only reported.
+    pub period: Duration,
+    /// How long a signal must stay regressed to count.
+    pub breach_for: Duration,
+    pub criteria: Criteria,
+}
+
+/// Which handover a request runs, and where to. With it, a restarted agent can tell a handover that
+/// has ended from one that never began.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub to: Mode,
+    /// The epoch, for a request that only takes up a soak.
+    pub standby_since: Timestamp,
+}

@@ -1,0 +1,368 @@
+//! Performs the machine's effects on the model, as the real driver does on a node.
+
+use std::time::Duration;
+
+use proxyshift_handover::*;
+use proxyshift_model::{
+    self as model, Declared, DeclaredEndpoint, DeclaredRoute, Family, Frontend, Handling, Mode, Parity,
+    Postmortem, Preflight, ProbeResult, ProbeStatus, Protocol, Reading, Route, ServiceMap,
+};
+
+use crate::{
+    node::{Happening, LAST_WORDS, Node, Services, Temper},
+    schedule::{Api, Interruption, Schedule, Switch},
+};
+
+const COMMAND_PID: i32 = 7;
+
+/// The node, and what outlives a run around it.
+pub struct World {
+    pub node: Node,
+    pub schedule: Schedule,
+    /// Of all runs together.
+    pub effects: usize,
+    /// When the switch command ends, and the mode that it brings.
+    command: Option<(Duration, Mode)>,
+    /// What the agent's status would keep of the request.
+    pub attempt: Option<Attempt>,
+    pub log: Option<Vec<String>>,
+}
+
+/// What ends with the process.
+#[derive(Default)]
+struct Process {
+    facts: Vec<Fact>,
+    copy: Option<Services>,
+    keeps_standby: bool,
+    saw_standby: bool,
+    prepared: Option<Mode>,
+    has_started_switch: bool,
+}
+
+pub enum End {
+    Finished(Box<Result<Outcome, Failure>>),
+    Killed,
+}
+
+fn fault(message: &str) -> Fault {
+    Fault { kind: FaultKind::Failed, message: message.into() }
+}
+
+impl World {
+    pub fn new(schedule: Schedule, keeps_log: bool) -> World {
+        let mut node = Node::serving_in(schedule.from, schedule.delay);
+        node.tempers = schedule.tempers.clone();
+        schedule.changes.iter().for_each(|&(after, change)| node.schedule(after, change));
+        World { node, schedule, effects: 0, command: None, attempt: None, log: keeps_log.then(Vec::new) }
+    }
+
+    /// One process, from its start to its end.
+    pub fn run(&mut self, request: Request, options: Options) -> Result<End, String> {
+        let limit = self.node.clock + self.schedule.longest_run();
+        let (mut state, mut process, mut next) =
+            (State::new(request, options), Process::default(), Input::Start);
+        loop {
+            let mut effects = Vec::new();
+            for input in std::mem::take(&mut process.facts).into_iter().map(Input::Fact).chain([next]) {
+                let more;
+                (state, more) = step(state, input, self.node.now());
+                effects.extend(more);
+            }
+            if self.node.clock > limit {
+                return Err("the run has not ended within its timeouts".into());
+            }
+            let mut given = None;
+            for effect in effects {
+                self.log.iter_mut().for_each(|log| log.push(format!("{:.2?} {effect:?}", self.node.clock)));
+                if given.is_some() {
+                    return Err(format!("{effect:?} follows an effect that gives an input"));
+                }
+                if let Effect::Finish(result) = effect {
+                    return Ok(End::Finished(result));
+                }
+                if self.is_interrupted(&effect, &mut process) {
+                    return Ok(End::Killed);
+                }
+                let is_slow =
+                    matches!(effect, Effect::Observe { .. } | Effect::Wait(_) | Effect::Check { .. });
+                if is_slow && self.node.holds_packets {
+                    return Err(format!("packets are still held at {effect:?}"));
+                }
+                let is_removal = matches!(effect, Effect::Remove { .. } | Effect::RemoveStandby);
+                // A standby that has gone since the machine's last look is not its fault.
+                let served = self.node.serves() && process.saw_standby == self.node.standby.is_some();
+                let result = self.perform(effect, &mut process);
+                if is_removal && served && !self.node.serves() {
+                    return Err("an effect has removed what served".into());
+                }
+                self.node.pass(Duration::from_millis(5));
+                given = result.unwrap_or_else(|fault| Some(Input::Failed(fault)));
+                if matches!(given, Some(Input::Failed(_))) {
+                    break;
+                }
+            }
+            next = given.ok_or("the machine waits for nothing")?;
+        }
+    }
+
+    /// Whether the process ends before this effect is complete.
+    fn is_interrupted(&mut self, effect: &Effect, process: &mut Process) -> bool {
+        self.effects += 1;
+        let due = self.schedule.interruptions.iter().filter(|(at, _)| *at == self.effects);
+        let mut ends = false;
+        for (_, interruption) in due {
+            match interruption {
+                _ if ends => {}
+                Interruption::Abort => process.facts.push(Fact::AbortAsked),
+                Interruption::Kill => ends = true,
+                Interruption::KillWithin => {
+                    let carries = matches!(effect, Effect::CarryFlows | Effect::Follow { then_carry: true });
+                    (self.node.holds_packets, ends) = (self.node.holds_packets || carries, true);
+                }
+                Interruption::Reboot => {
+                    self.node.reboot();
+                    (self.command, ends) = (None, true);
+                }
+                Interruption::FillDisk => self.node.disk.is_full = true,
+                Interruption::BreakStandby => self.schedule.is_standby_broken = true,
+                Interruption::LoseStandby if self.node.standby.is_some() => {
+                    (self.node.standby, self.node.is_exposed, self.schedule.is_standby_broken) =
+                        (None, true, true);
+                }
+                Interruption::LoseStandby => {}
+            }
+        }
+        ends
+    }
+
+    fn write(&mut self, change: impl FnOnce(&mut crate::node::Disk)) -> Result<(), Fault> {
+        if self.node.disk.is_full {
+            return Err(fault("no space left"));
+        }
+        change(&mut self.node.disk);
+        Ok(())
+    }
+
+    fn perform(&mut self, effect: Effect, process: &mut Process) -> Result<Option<Input>, Fault> {
+        let (node, can_restart) = (&mut self.node, self.schedule.switch != Switch::Operator);
+        match effect {
+            Effect::Announce(Event::Began { attempt, .. }) => self.attempt = self.attempt.or(attempt),
+            // The operator is quicker than anything that could disarm the node.
+            Effect::Announce(Event::Armed { .. }) if self.schedule.operator_acts => {
+                node.schedule(Duration::ZERO, Happening::Restart(self.schedule.to));
+                self.schedule.operator_acts = false;
+            }
+            Effect::Try(effect) => {
+                let failed = self.perform(*effect, process).err();
+                process.facts.extend(failed.map(|fault| Fact::Caution(fault.message)));
+            }
+            Effect::Wait(pause) => {
+                node.pass(pause);
+                return Ok(Some(Input::Elapsed));
+            }
+            Effect::Load => {
+                process.copy.clone_from(&node.disk.routes);
+                let (journal, history) = (Ok(node.disk.journal.clone()), Ok(node.disk.history));
+                let (boot_id, baseline) = (node.boots.to_string(), node.disk.baseline.clone());
+                return Ok(Some(Input::Loaded(Box::new(Records {
+                    boot_id,
+                    journal,
+                    history,
+                    baseline,
+                    frontends: 8,
+                }))));
+            }
+            Effect::SaveJournal(journal) => self.write(|disk| disk.journal = Some(*journal))?,
+            Effect::RemoveJournal => node.disk.journal = None,
+            Effect::SaveHistory(history) => self.write(|disk| disk.history = Some(history))?,
+            Effect::SaveBaseline(baseline) => self.write(|disk| disk.baseline = baseline)?,
+            Effect::SaveRoutes => self.write(|disk| disk.routes.clone_from(&process.copy))?,
+            Effect::Observe { pause, with_rules, process: asked } => {
+                node.pass(pause);
+                process.saw_standby = node.standby.is_some();
+                return Ok(Some(Input::Observed(self.look(with_rules, asked.map(|(pid, _)| pid), process))));
+            }
+            Effect::Check { to, .. } => {
+                node.pass(Duration::from_secs(2));
+                return Ok(Some(Input::Checked(
+                    Preflight::new(to, Vec::new(), Default::default(), true),
+                    Vec::new(),
+                )));
+            }
+            Effect::CopyRules { .. } => {
+                process.copy = Some(node.live_rules()).filter(|_| node.is_synced());
+                return process
+                    .copy
+                    .as_ref()
+                    .map(|_| Some(Input::Copied(Copied::default())))
+                    .ok_or(fault("no rules to copy"));
+            }
+            Effect::Probe => {
+                let fails = node.standby.is_none()
+                    && node.proxy.as_ref().is_some_and(|proxy| proxy.temper == Temper::FailsProbes);
+                let status = if fails { ProbeStatus::Fail } else { ProbeStatus::Pass };
+                let probe = ProbeResult {
+                    id: "a".into(),
+                    family: Some(Family::V4),
+                    status,
+                    detail: String::new(),
+                    seconds: 0.0,
+                };
+                return Ok(Some(Input::Probed(vec![probe])));
+            }
+            Effect::Measure(_) => process.facts.push(Fact::Measured(Reading::default())),
+            Effect::Compare { modes, earlier, .. } => {
+                return Ok(Some(Input::Compared(Box::new(self.compare(modes, earlier.as_ref(), process)))));
+            }
+            Effect::Diagnose => {
+                let log = Vec::from_iter(node.has_died.then(|| LAST_WORDS.to_owned()));
+                process.facts.push(Fact::Diagnosed(Postmortem { log, ..Postmortem::default() }));
+            }
+            Effect::FindSwitch => process.facts.push(Fact::Switch { can_restart }),
+            Effect::TakeSlot => return Ok(Some(Input::Slot(None))),
+            Effect::PrepareSwitch { mode, .. } => {
+                // It waits for this process's own earlier command.
+                let earlier = self.command.filter(|_| process.has_started_switch);
+                node.pass(earlier.map_or(Duration::ZERO, |(end, _)| end.saturating_sub(node.clock)));
+                process.prepared = Some(mode);
+                return Ok(Some(Input::SwitchPrepared(Some((COMMAND_PID, 0)))));
+            }
+            Effect::StartSwitch => self.start_switch(process),
+            Effect::KillCommand(_) => {
+                self.command.take().into_iter().for_each(|(_, mode)| node.cancel(Happening::Restart(mode)))
+            }
+            Effect::Serve { .. } if self.schedule.is_standby_broken => {
+                return Err(fault("nf_tables refuses"));
+            }
+            Effect::Serve { .. } => (node.standby, process.keeps_standby) = (process.copy.clone(), true),
+            Effect::Follow { .. } if node.is_synced() => {
+                let proxy = node.proxy.as_ref();
+                let (sync, pid) =
+                    (proxy.and_then(|proxy| proxy.synced[0]), proxy.map(|proxy| (proxy.pid, 0)));
+                process.facts.push(Fact::Followed { sync, process: pid });
+                process.copy = Some(node.live_rules());
+                if process.keeps_standby && !self.schedule.is_standby_broken {
+                    node.standby.clone_from(&process.copy);
+                }
+                let _ = self.write(|disk| disk.routes.clone_from(&process.copy));
+            }
+            Effect::RemoveStandby => (node.standby, process.keeps_standby) = (None, false),
+            Effect::FinishCarrying => node.holds_packets = false,
+            // A named mode goes on the machine's word alone, which is more than the real guard allows.
+            Effect::Remove { mode, .. } => {
+                let live = node.mode().filter(|_| node.is_synced());
+                node.rules.retain(|(of, _), _| {
+                    mode.map_or(live.is_none_or(|live| live == *of), |mode| mode != *of)
+                });
+                return Ok(Some(Input::Removed(Ok(Removal::default()))));
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn start_switch(&mut self, process: &mut Process) {
+        let Some(mode) = process.prepared.take() else { return };
+        let lag = self.schedule.command_lag;
+        (self.command, process.has_started_switch) = (Some((self.node.clock + lag, mode)), true);
+        match self.schedule.switch {
+            Switch::Fails | Switch::DoesNothing if mode == self.schedule.to => {}
+            _ => self.node.schedule(lag, Happening::Restart(mode)),
+        }
+    }
+
+    fn look(&self, with_rules: bool, pid: Option<i32>, process: &Process) -> Look {
+        let command = self.command.filter(|(end, _)| self.node.clock < *end);
+        let switch = match self.command.filter(|_| process.has_started_switch) {
+            Some(_) if command.is_some() => SwitchStatus::Working,
+            Some((_, mode)) if mode == self.schedule.to && self.schedule.switch == Switch::Fails => {
+                SwitchStatus::Failed(fault("no such unit"))
+            }
+            _ => SwitchStatus::Done,
+        };
+        let is_alive = if pid == Some(COMMAND_PID) {
+            command.is_some()
+        } else {
+            self.node.proxy.as_ref().is_some_and(|proxy| Some(proxy.pid) == pid)
+        };
+        Look {
+            observation: self.node.observe(),
+            is_synced: with_rules && self.node.is_synced(),
+            families: Family::ALL.into(),
+            has_standby: self.node.standby.is_some(),
+            is_dark: with_rules && !self.node.serves(),
+            is_alive,
+            switch,
+        }
+    }
+
+    /// With the product's own parity.
+    fn compare(
+        &mut self,
+        (old_mode, new_mode): (Mode, Mode),
+        earlier: Option<&Parity>,
+        process: &Process,
+    ) -> Comparison {
+        let (old, new) = (map(&process.copy.clone().unwrap_or_default()), map(&self.node.live_rules()));
+        let compare = |declared| {
+            let mut parity = Parity::default();
+            parity.compare(
+                &old,
+                &new,
+                model::Comparison { old_mode, new_mode, declared, earlier, carry_over_waived: false },
+            );
+            parity
+        };
+        let (mut parity, declared) = (compare(None), declared(&self.node.api));
+        let is_asked = parity.wrong + parity.unconfirmed > 0;
+        match self.schedule.api {
+            Api::Answers if is_asked => parity = compare(Some(&declared)),
+            Api::Slow if is_asked => self.node.pass(Duration::from_secs(10)),
+            _ => {}
+        }
+        Comparison {
+            parity,
+            is_api_late: is_asked && self.schedule.api == Api::Slow,
+            ..Comparison::default()
+        }
+    }
+}
+
+fn frontend(service: u8) -> Frontend {
+    Frontend::at(([10, 96, 0, service], 80).into(), Protocol::Tcp)
+}
+
+fn map(services: &Services) -> ServiceMap {
+    let route = |backend: u8| {
+        let handling =
+            || Handling::Forward { backends: [([10, 244, 0, backend], 80).into()].into(), masquerade: false };
+        Route {
+            from_pod: handling(),
+            from_host: handling(),
+            from_outside: handling(),
+            allowed_sources: None,
+            affinity: None,
+        }
+    };
+    ServiceMap {
+        routes: services.iter().map(|(&service, &backend)| (frontend(service), route(backend))).collect(),
+        ..ServiceMap::default()
+    }
+}
+
+fn declared(services: &Services) -> Declared {
+    let claim = |backend: u8| DeclaredRoute {
+        endpoints: vec![DeclaredEndpoint {
+            address: ([10, 244, 0, backend], 80).into(),
+            ready: true,
+            on_this_node: Some(true),
+        }],
+        ..DeclaredRoute::default()
+    };
+    Declared {
+        frontends: services
+            .iter()
+            .map(|(&service, &backend)| (frontend(service), vec![claim(backend)]))
+            .collect(),
+    }
+}

@@ -1,0 +1,251 @@
+//! A model of a node: its kube-proxy, the rules in its kernel, and its state directory.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use proxyshift_handover::{Baseline, History, Journal, Now};
+use proxyshift_model::{Family, Form, KubeProxy, Mode, Observation, ProxyProcess, SyncState};
+
+/// Each Service's one backend, by its number. All have both IP families.
+pub type Services = BTreeMap<u8, u8>;
+
+/// These are never deleted, so something must always serve them.
+pub const LASTING: std::ops::Range<u8> = 1..7;
+pub const LAST_WORDS: &str = "no such table";
+
+/// What a kube-proxy does once it has started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Temper {
+    Healthy,
+    Dies,
+    CrashLoops,
+    Hangs,
+    SyncsOneFamily,
+    Misroutes,
+    FailsProbes,
+    /// It works, and ends some time after its first sync.
+    DiesLater,
+}
+
+#[derive(Clone, Debug)]
+pub struct Proxy {
+    pub mode: Mode,
+    pub pid: i32,
+    pub temper: Temper,
+    pub synced: [Option<Timestamp>; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Happening {
+    /// kube-proxy is stopped, and will be started in this mode.
+    Restart(Mode),
+    Start(Mode),
+    /// Of the kube-proxy with this pid.
+    Sync(i32),
+    Die(i32),
+    ChangeBackend(u8),
+    Delete(u8),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Disk {
+    pub journal: Option<Journal>,
+    pub routes: Option<Services>,
+    pub history: Option<History>,
+    pub baseline: Option<Baseline>,
+    pub is_full: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub clock: Duration,
+    pub boots: u32,
+    pub api: Services,
+    pub proxy: Option<Proxy>,
+    pub configured: Mode,
+    /// Of kube-proxy in each mode. Any other is healthy.
+    pub tempers: BTreeMap<Mode, Temper>,
+    pub rules: BTreeMap<(Mode, Family), Services>,
+    pub standby: Option<Services>,
+    pub holds_packets: bool,
+    pub disk: Disk,
+    pub has_died: bool,
+    /// How long a restart and a first sync each take.
+    pub delay: Duration,
+    last_pid: i32,
+    agenda: Vec<(Duration, Happening)>,
+    /// Set while nothing that we do or fail to do could keep the Services up.
+    pub is_excused: bool,
+    /// Its standby was taken from it, so any restart may leave a gap.
+    pub is_exposed: bool,
+    /// The first moment at which a lasting Service had nothing to serve it.
+    pub went_dark: Option<Duration>,
+}
+
+impl Node {
+    pub fn serving_in(mode: Mode, delay: Duration) -> Node {
+        let mut node = Node {
+            clock: Duration::ZERO,
+            boots: 0,
+            api: (LASTING.start..LASTING.end + 2).map(|service| (service, 1)).collect(),
+            proxy: None,
+            configured: mode,
+            tempers: BTreeMap::new(),
+            rules: BTreeMap::new(),
+            standby: None,
+            holds_packets: false,
+            disk: Disk::default(),
+            has_died: false,
+            delay,
+            last_pid: 100,
+            agenda: vec![(Duration::ZERO, Happening::Start(mode))],
+            is_excused: true,
+            is_exposed: false,
+            went_dark: None,
+        };
+        node.pass(delay + Duration::from_secs(1));
+        node
+    }
+
+    pub fn now(&self) -> Now {
+        Now { date: Timestamp::UNIX_EPOCH + Duration::from_secs(1) + self.clock, clock: self.clock }
+    }
+
+    pub fn schedule(&mut self, after: Duration, happening: Happening) {
+        self.agenda.push((self.clock + after, happening));
+    }
+
+    pub fn cancel(&mut self, happening: Happening) {
+        self.agenda.retain(|(_, one)| *one != happening);
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        let end = self.clock + time;
+        while let Some(index) =
+            (0..self.agenda.len()).filter(|&n| self.agenda[n].0 <= end).min_by_key(|&n| self.agenda[n].0)
+        {
+            let (when, happening) = self.agenda.remove(index);
+            self.clock = self.clock.max(when);
+            self.undergo(happening);
+            self.check_service();
+        }
+        self.clock = end;
+        self.check_service();
+    }
+
+    pub fn reboot(&mut self) {
+        (self.proxy, self.standby, self.holds_packets, self.is_excused) = (None, None, false, true);
+        self.boots += 1;
+        self.rules.clear();
+        self.agenda.retain(|(_, one)| matches!(one, Happening::ChangeBackend(_) | Happening::Delete(_)));
+        self.schedule(self.delay, Happening::Start(self.configured));
+    }
+
+    /// A journal of an earlier boot is only a note of where the node came from.
+    pub fn unfinished(&self) -> Option<&Journal> {
+        self.disk.journal.as_ref().filter(|journal| journal.boot_id == self.boots.to_string())
+    }
+
+    pub fn serves(&self) -> bool {
+        let has_all = |services: &Services| LASTING.clone().all(|service| services.contains_key(&service));
+        let in_rules =
+            |family| self.rules.iter().any(|((_, of), services)| *of == family && has_all(services));
+        self.standby.as_ref().is_some_and(has_all) || Family::ALL.into_iter().all(in_rules)
+    }
+
+    fn check_service(&mut self) {
+        match self.serves() {
+            true => self.is_excused &= !self.is_synced(),
+            false if !self.is_excused && !self.is_exposed => _ = self.went_dark.get_or_insert(self.clock),
+            false => {}
+        }
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| {
+            proxy.synced.iter().all(Option::is_some)
+                && Family::ALL.iter().all(|&family| self.rules.contains_key(&(proxy.mode, family)))
+        })
+    }
+
+    pub fn mode(&self) -> Option<Mode> {
+        self.proxy.as_ref().map(|proxy| proxy.mode)
+    }
+
+    /// Those of the running kube-proxy.
+    pub fn live_rules(&self) -> Services {
+        self.mode().and_then(|mode| self.rules.get(&(mode, Family::V4)).cloned()).unwrap_or_default()
+    }
+
+    pub fn observe(&self) -> Observation {
+        let Some(Proxy { mode, pid, synced: [ipv4, ipv6], .. }) = self.proxy else {
+            return Observation::Absent;
+        };
+        let process = Some(ProxyProcess { pid, start_ticks: 0, form: Form::Process, program: String::new() });
+        Observation::Running(Box::new(KubeProxy {
+            process,
+            ..KubeProxy::new(mode, SyncState::PerFamily { ipv4, ipv6 })
+        }))
+    }
+
+    fn undergo(&mut self, happening: Happening) {
+        let running = self.proxy.as_ref().map(|proxy| proxy.pid);
+        match happening {
+            Happening::Restart(mode) => {
+                (self.proxy, self.configured) = (None, mode);
+                self.agenda.retain(|(_, one)| !matches!(one, Happening::Start(_)));
+                self.schedule(self.delay, Happening::Start(mode));
+            }
+            Happening::Start(mode) => self.start(mode),
+            Happening::Sync(pid) if running == Some(pid) => self.sync(),
+            Happening::Die(pid) if running == Some(pid) => {
+                self.has_died = true;
+                if self.proxy.take().is_some_and(|proxy| proxy.temper == Temper::CrashLoops) {
+                    self.schedule(Duration::from_secs(1), Happening::Start(self.configured));
+                }
+            }
+            Happening::Sync(_) | Happening::Die(_) => {}
+            Happening::ChangeBackend(service) => {
+                _ = self.api.entry(service).and_modify(|backend| *backend += 1)
+            }
+            Happening::Delete(service) => _ = self.api.remove(&service),
+        }
+        let has_synced = self.proxy.as_ref().is_some_and(|proxy| proxy.synced[0].is_some());
+        if let (Happening::ChangeBackend(_) | Happening::Delete(_), Some(pid), true) =
+            (happening, running, has_synced)
+        {
+            self.schedule(Duration::from_millis(300), Happening::Sync(pid));
+        }
+    }
+
+    /// Into or out of nftables mode, it wipes the other modes' rules first.
+    fn start(&mut self, mode: Mode) {
+        self.rules.retain(|(of, _), _| (*of == Mode::Nftables) == (mode == Mode::Nftables));
+        self.last_pid += 1;
+        let (pid, temper) = (self.last_pid, self.tempers.get(&mode).copied().unwrap_or(Temper::Healthy));
+        self.proxy = Some(Proxy { mode, pid, temper, synced: [None; 2] });
+        match temper {
+            Temper::Dies | Temper::CrashLoops => {
+                self.schedule(Duration::from_millis(700), Happening::Die(pid))
+            }
+            Temper::Hangs => {}
+            _ => self.schedule(self.delay, Happening::Sync(pid)),
+        }
+        if temper == Temper::DiesLater {
+            self.schedule(self.delay + Duration::from_millis(150) * (pid % 7) as u32, Happening::Die(pid));
+        }
+    }
+
+    fn sync(&mut self) {
+        let (date, Some(proxy)) = (self.now().date, &mut self.proxy) else { return };
+        let services: Services = match proxy.temper {
+            Temper::Misroutes => self.api.keys().map(|&service| (service, 200)).collect(),
+            _ => self.api.clone(),
+        };
+        let families = if proxy.temper == Temper::SyncsOneFamily { 1 } else { 2 };
+        for (synced, family) in proxy.synced.iter_mut().zip(Family::ALL).take(families) {
+            *synced = Some(date);
+            self.rules.insert((proxy.mode, family), services.clone());
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! All that is left to chance in one simulation.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use fastrand::Rng;
+use proxyshift_handover::{Options, Request, Soak};
+use proxyshift_model::{Criteria, Mode};
+
+use crate::node::{Happening, LASTING, Temper};
+
+const TIMEOUT: Duration = Duration::from_secs(40);
+
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    pub from: Mode,
+    pub to: Mode,
+    pub switch: Switch,
+    pub operator_acts: bool,
+    pub command_lag: Duration,
+    pub delay: Duration,
+    pub tempers: BTreeMap<Mode, Temper>,
+    pub api: Api,
+    pub changes: Vec<(Duration, Happening)>,
+    pub soak: Duration,
+    /// Each before the effect with this number, counted over all runs.
+    pub interruptions: Vec<(usize, Interruption)>,
+    pub is_standby_broken: bool,
+    /// What is asked after each kill. `None` is the agent taking its own request up.
+    pub sequels: Vec<Option<Request>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switch {
+    Command,
+    /// These two work on the way back.
+    Fails,
+    DoesNothing,
+    Operator,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    Answers,
+    Slow,
+    Absent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interruption {
+    Abort,
+    Kill,
+    /// In the middle of the effect, where that makes a difference.
+    KillWithin,
+    Reboot,
+    FillDisk,
+    BreakStandby,
+    /// A neighbour deletes it, and it cannot be written again.
+    LoseStandby,
+}
+
+impl Schedule {
+    pub fn plain(from: Mode, to: Mode, switch: Switch) -> Schedule {
+        Schedule {
+            from,
+            to,
+            switch,
+            operator_acts: true,
+            command_lag: Duration::from_millis(200),
+            delay: Duration::from_millis(300),
+            tempers: BTreeMap::new(),
+            api: Api::Answers,
+            changes: Vec::new(),
+            soak: Duration::ZERO,
+            interruptions: Vec::new(),
+            is_standby_broken: false,
+            sequels: Vec::new(),
+        }
+    }
+
+    pub fn random(seed: u64) -> Schedule {
+        use {Interruption::*, Switch::*, Temper::*};
+        let rng = &mut Rng::with_seed(seed);
+        let mut modes = Mode::ALL;
+        rng.shuffle(&mut modes);
+        let [from, to, _] = modes;
+        let millis = |rng: &mut Rng, most| Duration::from_millis(rng.u64(..most));
+        let temper = pick(rng, &[Dies, CrashLoops, Hangs, SyncsOneFamily, Misroutes, FailsProbes, DiesLater]);
+        let tempers = [(to, temper, 2), (from, pick(rng, &[Dies, Hangs]), 20)];
+        let change = |rng: &mut Rng| match rng.bool() {
+            true => Happening::ChangeBackend(rng.u8(LASTING)),
+            false => Happening::Delete(LASTING.end + rng.u8(..2)),
+        };
+        let interruption = |rng: &mut Rng| {
+            let most = pick(rng, &[60, 120, 400]);
+            (
+                rng.usize(1..most),
+                pick(
+                    rng,
+                    &[
+                        Abort,
+                        Abort,
+                        Kill,
+                        Kill,
+                        Kill,
+                        KillWithin,
+                        Reboot,
+                        FillDisk,
+                        BreakStandby,
+                        LoseStandby,
+                    ],
+                ),
+            )
+        };
+        Schedule {
+            operator_acts: rng.u8(..5) > 0,
+            command_lag: millis(rng, 3000),
+            delay: Duration::from_millis(100) + millis(rng, 2000),
+            tempers: tempers
+                .into_iter()
+                .filter(|(.., odds)| rng.u8(..*odds) == 0)
+                .map(|(mode, temper, _)| (mode, temper))
+                .collect(),
+            api: pick(rng, &[Api::Answers, Api::Answers, Api::Slow, Api::Absent]),
+            // No more than a few, since without an API a change of most Services counts as misrouting.
+            changes: (0..rng.usize(..4)).map(|_| (millis(rng, 9000), change(rng))).collect(),
+            soak: Duration::from_secs(pick(rng, &[0, 0, 6])),
+            interruptions: (0..pick(rng, &[0, 1, 1, 2, 3])).map(|_| interruption(rng)).collect(),
+            sequels: (0..3).map(|_| pick(rng, &sequels(from, to))).collect(),
+            ..Schedule::plain(
+                from,
+                to,
+                pick(rng, &[Command, Command, Command, Operator, Operator, Fails, DoesNothing]),
+            )
+        }
+    }
+
+    /// Nothing is wrong with the node, whatever its Services and the API do.
+    pub fn is_healthy(&self) -> bool {
+        let is_switched =
+            self.switch == Switch::Command || (self.switch == Switch::Operator && self.operator_acts);
+        is_switched && self.tempers.is_empty() && self.interruptions.is_empty()
+    }
+
+    pub fn options(&self) -> Options {
+        let soak =
+            Soak { period: self.soak, breach_for: Duration::from_secs(2), criteria: Criteria::default() };
+        Options { timeout: TIMEOUT, soak: Some(soak), ..Options::default() }
+    }
+
+    /// The way there, the soak, the way back, and a minute for all that is not waiting.
+    pub fn longest_run(&self) -> Duration {
+        TIMEOUT + self.soak + Duration::from_secs(120 + 60)
+    }
+}
+
+pub fn sequels(from: Mode, to: Mode) -> [Option<Request>; 6] {
+    use Request::*;
+    [
+        None,
+        Some(Migrate(to)),
+        Some(Migrate(from)),
+        Some(Rollback),
+        Some(Abort { interrupted: None }),
+        Some(Settle),
+    ]
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}

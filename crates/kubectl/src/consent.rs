@@ -1,0 +1,32 @@
+//! A command's one question.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{bail, ensure};
+
+#[derive(clap::Args, Clone, Copy, Debug)]
+pub struct Consent {
+    /// Show what would be done, and do nothing
+    #[arg(long)]
+    pub dry_run: bool,
+
+    /// Do not ask first
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Consent {
+    pub fn ask(self, question: &str) -> anyhow::Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        anstream::eprint!("{} [y/N] ", proxyshift_model::printable(question));
+        let mut answer = String::new();
+        if io::stdin().read_line(&mut answer)? == 0 && !io::stdin().is_terminal() {
+            anstream::eprintln!();
+            bail!("nothing was changed, as nobody answered: give --yes");
+        }
+        ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was changed");
+        Ok(())
+    }
+}

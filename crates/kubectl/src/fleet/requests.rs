@@ -1,0 +1,128 @@
+//! Puts requests to agents, and shows how they go.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use proxyshift_cluster::{Error, Rest};
+use proxyshift_model::{Stage, Status, keys};
+use proxyshift_rollout::{Change, Reply, Tracker};
+use proxyshift_terminal::{BAD, Format, GOOD, PLAIN};
+use serde_json::{Value, json};
+
+use super::{Fleet, NODES};
+
+const TICK: Duration = Duration::from_millis(200);
+const WRITES_AT_ONCE: usize = 16;
+
+pub struct Requests {
+    pub api: Rest,
+    pub fleet: Fleet,
+    pub tracker: Tracker,
+    /// Where each step is shown as it happens.
+    pub progress: Option<Format>,
+}
+
+impl Requests {
+    pub fn new(api: &Rest, fleet: Fleet) -> Requests {
+        Requests { api: api.clone(), fleet, tracker: Tracker::default(), progress: None }
+    }
+
+    /// `action` is a request without its id. Without `soak`, the agent's own applies.
+    pub async fn ask(&mut self, nodes: &[String], action: &str, soak: Option<Duration>) -> Result<(), Error> {
+        let request = format!("{action}@{:.3}", Timestamp::now());
+        let soak = soak.map(|soak| humantime::format_duration(soak).to_string());
+        let annotations = json!({ keys::REQUEST_ANNOTATION: request, keys::SOAK_ANNOTATION: soak });
+        patch_nodes(&self.api, nodes, &json!({ "metadata": { "annotations": annotations } })).await?;
+        nodes.iter().for_each(|node| self.tracker.follow(node, &request, Timestamp::now()));
+        Ok(())
+    }
+
+    /// Asks, and gives every answer.
+    pub async fn ask_all(
+        &mut self,
+        nodes: &[String],
+        action: &str,
+    ) -> Result<BTreeMap<String, Reply>, Error> {
+        self.ask(nodes, action, None).await?;
+        self.until(Tracker::is_idle).await?;
+        Ok(std::mem::take(&mut self.tracker.replies))
+    }
+
+    pub async fn until(&mut self, is_met: impl Fn(&Tracker) -> bool) -> Result<(), Error> {
+        while !is_met(&self.tracker) {
+            self.catch_up().await?;
+        }
+        Ok(())
+    }
+
+    /// Takes in what has happened to the open requests.
+    pub async fn catch_up(&mut self) -> Result<(), Error> {
+        self.fleet.follow(TICK).await?;
+        let mut unheard = Vec::new();
+        for (name, change) in self.tracker.update(&self.fleet.nodes, Timestamp::now()) {
+            let line = match change {
+                Change::Progress { before, now } => news(before.as_deref(), &now).map(|news| (PLAIN, news)),
+                Change::Ended(reply) => Some((
+                    if reply.is_success() { GOOD } else { BAD },
+                    format!("{}. {}", reply.outcome(), reply.message),
+                )),
+                Change::Unheard => {
+                    unheard.push(name);
+                    continue;
+                }
+            };
+            self.progress
+                .zip(line)
+                .inspect(|(format, (style, text))| format.say(*style, format!("{name}: {text}")));
+        }
+        let withdrawn = json!({ "metadata": { "annotations": { keys::REQUEST_ANNOTATION: null } } });
+        patch_nodes(&self.api, &unheard, &withdrawn).await
+    }
+}
+
+/// An agent puts each new notice in front of its message.
+fn news(before: Option<&Status>, now: &Status) -> Option<String> {
+    let (step, message) = before.map_or((&Stage::Running, ""), |old| (&old.step, &old.message));
+    match now.message.strip_suffix(message).unwrap_or(&now.message).trim() {
+        "" => (now.step != *step).then(|| now.step.to_string()),
+        notice => Some(format!("{}: {notice}", now.step)),
+    }
+}
+
+/// A Node that has gone needs no change.
+pub async fn patch_nodes(api: &Rest, nodes: &[String], patch: &Value) -> Result<(), Error> {
+    let write = |node: &String| {
+        let path = format!("{NODES}/{node}");
+        async move {
+            match api.patch("update a Node", &path, patch).await {
+                Ok(_) | Err(Error::Refused { code: 404, .. }) => Ok(()),
+                Err(error) => Err(error),
+            }
+        }
+    };
+    stream::iter(nodes).map(write).buffer_unordered(WRITES_AT_ONCE).try_collect().await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_new_is_shown() {
+        let at = |step: &str, message: &str| Status {
+            step: serde_json::from_value(json!(step)).unwrap(),
+            message: message.into(),
+            ..Status::begin("migrate", Timestamp::UNIX_EPOCH)
+        };
+        for (before, now, shown) in [
+            (None, at("running", ""), None),
+            (None, at("serve", ""), Some("serve")),
+            (Some(at("serve", "One.")), at("switch", "One."), Some("switch")),
+            (Some(at("switch", "One.")), at("switch", "Two. One."), Some("switch: Two.")),
+            (Some(at("sync", "One.")), at("sync", "Turning back."), Some("sync: Turning back.")),
+        ] {
+            assert_eq!(news(before.as_ref(), &now).as_deref(), shown);
+        }
+    }
+}
