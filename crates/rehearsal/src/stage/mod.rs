@@ -210,8 +210,9 @@ impl Effort {
         }
     }
 
+    /// Spent only on the host's packets to itself that vanish, once a flow. Too little makes a false block.
     fn patience(self) -> Duration {
-        Duration::from_millis(if self == Effort::Glance { 1 } else { 50 })
+        Duration::from_millis(if self == Effort::Glance { 20 } else { 2000 })
     }
 }
 
