@@ -4,7 +4,7 @@ use std::{
 };
 
 /// Long enough for an emulated node on a busy machine. Only a failing test waits it out.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
 
 /// What a polled check may return: `bool`, or an `Option` whose value is handed back.
 pub trait Attempt {

@@ -1,6 +1,6 @@
 //! Handovers with real kube-proxy, under traffic from a pod, the host and outside.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use proxyshift_lab::{
     Backend, Host, Lab, Pod, Proxy, RunningTraffic, Service, Traffic, TrafficReport, eventually, tcp,
@@ -166,17 +166,23 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
     lab.proxyshift("migrate --dry-run").exits(1).says("foreign-ipvs");
     let clients = Clients::start(&lab);
     // These handshakes stay half open through the whole handover: pod b hears no SYN-ACK.
-    lab.b.sh("nft 'add table ip late; add chain ip late input { type filter hook input priority 0; }; add rule ip late input tcp sport 80 tcp dport 20000-20009 drop'");
+    lab.b.sh("nft 'add table ip late; add chain ip late input { type filter hook input priority 0; }; add rule ip late input tcp sport 80 tcp dport 20000-20999 drop'");
 
     let report = std::thread::scope(|scope| {
         let ask = |port| lab.b.ask(tcp("10.96.0.100:80").source_port(port).timeout(Duration::from_secs(200)));
-        let half_open: Vec<_> = (20000..20004).map(|port| scope.spawn(move || ask(port))).collect();
+        let mut ports = 20000..;
+        let mut open = || Vec::from_iter(ports.by_ref().take(4).map(|port| scope.spawn(move || ask(port))));
+        let (mut half_open, mut opened) = (open(), Instant::now());
         eventually("the half-open connections", || {
             lab.sh("grep -c SYN_RECV /proc/net/ip_vs_conn || true").trim().parse::<u32>().unwrap() >= 4
         });
         let migration = lab
             .spawn_proxyshift(&format!("migrate --to nftables --waive foreign-ipvs --exec '{exec}' -o json"));
         eventually("the flows to be carried", || {
+            // A client gives up after two minutes, which an emulated rehearsal can outlast.
+            if opened.elapsed() > Duration::from_secs(20) && !migration.stderr().contains("prepare") {
+                (half_open, opened) = (open(), Instant::now());
+            }
             !migration.is_running() || migration.stderr().contains("carry")
         });
         lab.b.sh("nft delete table ip late");
