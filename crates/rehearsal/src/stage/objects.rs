@@ -5,7 +5,7 @@
 
 use std::{
     collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use ipnet::IpNet;
@@ -107,7 +107,11 @@ impl Objects {
                 let is_here = !is_local
                     || (route.from_outside.backends().contains(backend)
                         && on_this_node.is_none_or(|local| local.contains(&backend.ip())));
-                json!({"addresses": [backend.ip()], "nodeName": if is_here { NODE_NAME } else { "another" }})
+                json!({
+                    "addresses": [backend.ip()],
+                    "nodeName": if is_here { NODE_NAME } else { "another" },
+                    "conditions": {"ready": !is_terminating(route, backend), "serving": true, "terminating": is_terminating(route, backend)},
+                })
             });
             self.slices.push(json!({
                 "metadata": {
@@ -145,10 +149,39 @@ impl Objects {
     }
 }
 
+/// A Local policy falls back on this node's terminating endpoints, while the cluster's own clients have ready ones.
+fn is_terminating(route: &Route, backend: &SocketAddr) -> bool {
+    let shuns =
+        |handling: &Handling| !handling.backends().is_empty() && !handling.backends().contains(backend);
+    route.from_outside.backends().contains(backend) && (shuns(&route.from_pod) || shuns(&route.from_host))
+}
+
 /// From the ranges that are set aside for benchmarks.
 fn unused_address(family: Family, number: u16) -> IpAddr {
     match family {
         Family::V4 => Ipv4Addr::from_bits(Ipv4Addr::new(198, 19, 0, 0).to_bits() + u32::from(number)).into(),
         Family::V6 => Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 1, number).into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backend_that_only_outside_clients_reach_is_terminating() {
+        let [here, there] = [1, 2].map(|host| SocketAddr::from(([10, 244, 0, host], 80)));
+        let to =
+            |backends: &[SocketAddr]| Handling::Forward { backends: backends.to_vec(), masquerade: false };
+        let route = |inside: &[SocketAddr]| Route {
+            from_pod: to(inside),
+            from_host: to(inside),
+            from_outside: to(&[here]),
+            allowed_sources: None,
+            affinity: None,
+        };
+        assert!(is_terminating(&route(&[there]), &here));
+        assert!(!is_terminating(&route(&[there]), &there));
+        assert!(!is_terminating(&route(&[here, there]), &here));
     }
 }
