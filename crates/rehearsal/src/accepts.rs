@@ -62,6 +62,12 @@ fn try_without(node: Node<'_>, jumps: &[&Object]) -> Result<BTreeMap<Object, Str
     let (mut control, mut needed) = (Control::new(&copy, mode)?, BTreeMap::new());
     for &jump in jumps {
         let Object::Jump { table, chain, target, .. } = jump else { continue };
+        // It accepts what a Service's rules have marked, so only a Service can show the need.
+        if &**target == "KUBE-FORWARD" && node.observation.proxy().is_none() && !serves(&copy, jump) {
+            let reason = "Services may depend on it, and none is here to try: clean up once kube-proxy runs";
+            needed.insert(jump.clone(), reason.to_owned());
+            continue;
+        }
         let (stage, mut found) = (copy.stage()?, Differences::new());
         // Handles differ in a twin.
         stage.remove(node.observation, |owned| {
@@ -76,4 +82,13 @@ fn try_without(node: Node<'_>, jumps: &[&Object]) -> Result<BTreeMap<Object, Str
         }
     }
     Ok(needed)
+}
+
+/// Whether any mode's Services are hooked in the jump's family.
+fn serves(copy: &Copy<'_>, jump: &Object) -> bool {
+    let in_family = copy.assessment.owned.iter().filter(|owned| owned.object.family() == jump.family());
+    in_family.map(|owned| &owned.object).any(|object| match object {
+        Object::Jump { table, target, .. } => table.name == "nat" && &**target == "KUBE-SERVICES",
+        other => matches!(other, Object::Table { .. }),
+    })
 }

@@ -188,6 +188,8 @@ fn accept_chains_stay_hooked_only_while_a_drop_depends_on_them() {
             expected.sort();
             assert_eq!(kept, expected, "{firewall}");
             output.exits(i32::from(!expected.is_empty()));
+            let again = node.proxyshift("cleanup --mode iptables -o json").json();
+            assert_eq!(again["remove"], serde_json::json!([]), "{firewall}");
         });
     }
 }
