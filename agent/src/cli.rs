@@ -9,7 +9,7 @@ use proxyshift_terminal::{Exit, Format};
 
 use crate::{
     commands::{check, cleanup, echo, explain, inspect, migrate, rehearse, restore, routes, verify},
-    daemon,
+    daemon, guarding,
     switching::Switching,
 };
 
@@ -93,6 +93,9 @@ enum Command {
     /// Change kube-proxy's mode without losing a connection
     #[command(after_help = migrate::EXAMPLES)]
     Migrate(migrate::Args),
+    /// Restart kube-proxy in its own mode, for a new image or configuration, without losing a connection
+    #[command(after_help = migrate::RESTART_EXAMPLES)]
+    Restart(migrate::Judged),
     /// Hand over again, back to the mode before the last handover
     #[command(after_help = "Example:\n  proxyshift rollback --exec /usr/local/sbin/restart-kube-proxy")]
     Rollback(migrate::Common),
@@ -105,6 +108,9 @@ enum Command {
     /// Answer verify's probes. The echo pods run this
     #[command(hide = true)]
     Echo(echo::Args),
+    /// Mind the standby once the process that runs a handover has gone. That process starts this
+    #[command(hide = true)]
+    Guard(guarding::Args),
     /// Run the daemon: requests from the Node's annotation, and metrics
     #[command(
         after_help = "Examples:\n  proxyshift agent --node-name worker-1\n  proxyshift agent --standalone --listen 127.0.0.1:19249"
@@ -129,6 +135,8 @@ impl Cli {
             Command::Cleanup(args) => cleanup::run(&host, args, format),
             Command::Restore(args) => restore::run(&host, &args, format),
             Command::Migrate(args) => migrate::migrate(&host, &args, format),
+            Command::Restart(args) => migrate::restart(&host, &args, format),
+            Command::Guard(args) => guarding::stand(host, args),
             Command::Rollback(args) => migrate::rollback(&host, &args, format),
             Command::Abort(switching) => migrate::abort(&host, &switching, format),
             Command::Verify(args) => verify::run(&host, &args, format),

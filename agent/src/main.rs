@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod daemon;
+mod guarding;
 mod requests;
 mod soaking;
 #[cfg(test)]

@@ -58,7 +58,7 @@ pub fn run(context: &Context<'_>, request: &Request) -> Try {
             summary: json!({ "backup": done.backup, "restored": done.restored }),
         }),
         Action::Verify => Ok(verify::outcome(host)),
-        Action::Migrate | Action::Rollback | Action::Abort => {
+        Action::Migrate | Action::Restart | Action::Rollback | Action::Abort => {
             Ok(ended(Phase::Failed, format!("{request} must run as a handover")))
         }
     });

@@ -7,9 +7,9 @@ use proxyshift_model::{Criteria, period};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Soaking {
-    /// Watch the signals for so long after a move, and roll back on a lasting breach; 0 only reports them
-    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = period, help_heading = "Signals")]
-    soak: Duration,
+    /// Watch the signals for so long afterwards, and roll back on a lasting breach; 0 only reports them [default: real traffic alone, for 5s]
+    #[arg(long, value_name = "DURATION", value_parser = period, help_heading = "Signals")]
+    soak: Option<Duration>,
 
     /// How long a signal must stay regressed
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = period, help_heading = "Signals")]
@@ -59,7 +59,7 @@ impl Soaking {
             entries_slack,
             rate_slack,
         };
-        Soak { period: self.soak, breach_for: self.breach_for, criteria }
+        Soak { breach_for: self.breach_for, criteria, ..Soak::default() }.lasting(self.soak)
     }
 }
 

@@ -35,7 +35,9 @@ pub use effort::{LONG, is_long, seeds, seeds_of};
 pub use host::{Backend, Host};
 pub use kubeadm::{Cluster, Workload};
 pub use lab::Lab;
-pub use net::{Question, Reply, RunningTraffic, Traffic, TrafficReport, tcp, udp};
+pub use net::{
+    Deployment, Question, Reply, RunningDeployment, RunningTraffic, Traffic, TrafficReport, tcp, udp,
+};
 pub use nix::sys::signal::Signal;
 pub use output::Output;
 pub use process::Process;

@@ -20,6 +20,8 @@ pub enum Role {
     #[command(hide = true)]
     Traffic { json: String },
     #[command(hide = true)]
+    Deploy { json: String, wanted: PathBuf },
+    #[command(hide = true)]
     RestartProxy {
         dir: PathBuf,
         program: PathBuf,
@@ -55,6 +57,7 @@ impl Role {
             Role::ServeGuest => world::serve_guest(),
             Role::Echo { name, addresses } => net::echo(&name, &addresses),
             Role::Traffic { json } => net::generate(&serde_json::from_str(&json)?),
+            Role::Deploy { json, wanted } => net::deploy(&serde_json::from_str(&json)?, &wanted),
             Role::RestartProxy { dir, program, config, mode } => {
                 proxy::restart(&dir, &program, &config, &mode)
             }

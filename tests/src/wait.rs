@@ -26,10 +26,11 @@ impl<T> Attempt for Option<T> {
     }
 }
 
-/// Polls until `check` gives `true` or `Some`. Panics after two minutes, naming `what`.
+/// Polls until `check` gives `true` or `Some`. Panics after five minutes or `$LAB_WAIT` seconds, naming `what`.
 #[track_caller]
 pub fn eventually<A: Attempt>(what: &str, check: impl FnMut() -> A) -> A::Value {
-    eventually_within(PATIENCE, what, check)
+    let asked = std::env::var("LAB_WAIT").ok().and_then(|seconds| seconds.trim().parse().ok());
+    eventually_within(asked.map_or(PATIENCE, Duration::from_secs), what, check)
 }
 
 /// [`eventually`] with a limit of one's own.

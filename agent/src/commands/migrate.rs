@@ -1,4 +1,4 @@
-//! `migrate`, `rollback` and `abort`: three ways into one handover.
+//! `migrate`, `restart`, `rollback` and `abort`: four ways into one handover.
 
 use std::{
     sync::{
@@ -23,7 +23,7 @@ use signal_hook::{
 };
 
 use super::check::{self, Waivers};
-use crate::{soaking::Soaking, switching::Switching};
+use crate::{guarding, soaking::Soaking, switching::Switching};
 
 pub const EXAMPLES: &str = r#"Ctrl-C turns back safely. After a crash, run the same command again, or abort.
 
@@ -33,12 +33,24 @@ Examples:
   proxyshift migrate --to nftables --exec \
     'sed -i "s/^mode:.*/mode: $PROXYSHIFT_MODE/" /etc/kube-proxy.yaml && systemctl restart kube-proxy'"#;
 
+pub const RESTART_EXAMPLES: &str = r#"If the new kube-proxy fails, the command runs again with $PROXYSHIFT_DIRECTION set to `back`.
+
+Examples:
+  proxyshift restart                        arm the node, then wait for someone to restart kube-proxy
+  proxyshift restart --exec 'systemctl restart kube-proxy'"#;
+
 #[derive(clap::Args, Debug)]
 pub struct Args {
     /// The mode to move to
     #[arg(long, value_name = "MODE", default_value_t = Mode::Nftables)]
     to: Mode,
 
+    #[command(flatten)]
+    judged: Judged,
+}
+
+#[derive(clap::Args, Debug)]
+pub struct Judged {
     #[command(flatten)]
     common: Common,
 
@@ -60,7 +72,17 @@ pub struct Common {
 }
 
 pub fn migrate(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
-    hand_over(host, &args.common, Request::Migrate(args.to), Some(args.soaking.settings()), format)
+    hand_over(
+        host,
+        &args.judged.common,
+        Request::Migrate(args.to),
+        Some(args.judged.soaking.settings()),
+        format,
+    )
+}
+
+pub fn restart(host: &Host, args: &Judged, format: Format) -> anyhow::Result<Exit> {
+    hand_over(host, &args.common, Request::Restart, Some(args.soaking.settings()), format)
 }
 
 pub fn rollback(host: &Host, args: &Common, format: Format) -> anyhow::Result<Exit> {
@@ -77,10 +99,12 @@ fn hand_over(
     let options = Options { waived: args.waivers.ids(), dry_run: args.dry_run, soak, ..Options::default() };
     let outcome = run(host, &host.lock()?, &args.switching, request, options, format)?;
     let Some(report) = outcome.report else { bail!(outcome.message) };
-    let planned: Vec<Step> = Step::between(report.from, report.to)
-        .chain(soak.filter(|soak| !soak.period.is_zero()).map(|_| Step::Soak))
-        .filter(|_| args.dry_run && report.from != report.to)
-        .collect();
+    let planned: Vec<Step> =
+        Step::between(report.from, report.to, soak.is_some_and(|soak| !soak.watch.is_zero()))
+            .into_iter()
+            .chain(soak.filter(|soak| !soak.period.is_zero()).map(|_| Step::Soak))
+            .filter(|_| args.dry_run && (report.from != report.to || request == Request::Restart))
+            .collect();
     format.print(
         || {
             let mut object = json!(report);
@@ -137,7 +161,7 @@ fn run(
     let (command, targets, on_event) =
         (switching.exec.as_deref(), &switching.targets.urls, &|event| show(event, format));
     let handover = Handover { host, lock, command, targets, abort: &abort, on_event };
-    Ok(handover.run(request, Options { timeout: switching.timeout, ..options })?)
+    Ok(guarding::run(handover, request, Options { timeout: switching.timeout, ..options })?)
 }
 
 fn show(event: Event, format: Format) {
@@ -204,13 +228,14 @@ fn describe(page: &mut Page, report: &Report, planned: &[Step]) {
     report.kept.iter().for_each(|line| page.line(WARN, format!("Kept: {line}")));
     let facts = [
         report.parity.as_ref().map(|parity| match report.probes_after.is_empty() {
-            true => format!("Judged by parity alone, with no traffic probes: {parity}."),
+            true => format!("Parity, with no traffic probes: {parity}."),
             false => format!("Parity: {parity}."),
         }),
+        report.traffic.as_ref().filter(|_| report.phase == Phase::Succeeded).map(|traffic| format!("Real traffic: {traffic}.")),
         report.first_sync_seconds.map(|seconds| format!("From the old kube-proxy's end to the first sync, the standby served alone for {seconds:.1} s.")),
         (report.affinity_carried > 0).then(|| format!("Affinity was carried over for {}.", counted(report.affinity_carried, "client"))),
         report.foreign_ipvs_gone_seconds.map(|seconds| format!("Neighbours' virtual servers were gone for at most {:.0} ms.", seconds * 1e3)),
-        (report.draining > 0).then(|| "The agent, or a later `proxyshift cleanup --apply`, removes the local routes once those connections have closed.".to_owned()),
+        (report.draining > 0).then(|| format!("For the host's open connections, {} must stay local. The agent, or a later `proxyshift cleanup --apply`, removes the routes once those have closed.", counted(report.draining, "Service address"))),
         report.preflight.as_ref().map(|preflight| format!("Preflight: {}", preflight.headline())),
     ];
     facts.into_iter().flatten().for_each(|fact| page.line(PLAIN, fact));

@@ -19,6 +19,7 @@ use tracing::{info, warn};
 
 use super::Message;
 use crate::{
+    guarding,
     requests::{ended, handover::Ending},
     switching::Switching,
 };
@@ -48,7 +49,7 @@ impl Runner {
         room: usize,
     ) {
         let (host, switching, inbox) = (self.host.clone(), self.switching.clone(), self.inbox.clone());
-        let soak = Some(Soak { period: soak.unwrap_or(self.soak.period), ..self.soak });
+        let soak = Some(soak.map_or(self.soak, |period| self.soak.lasting(Some(period))));
         let options = Options { timeout: switching.timeout, soak, ..options };
         let abort = self.running.insert(Arc::default()).clone();
         let failed = |message| Ending::from(ended(Phase::Failed, message));
@@ -59,8 +60,10 @@ impl Runner {
             };
             let (command, targets) = (switching.exec.as_deref(), &host.targets);
             let handover = Handover { host: &host, lock: &lock, command, targets, abort: &abort, on_event };
-            let ending = catch_unwind(AssertUnwindSafe(|| Ending::of(handover.run(request, options), room)))
-                .unwrap_or_else(|_| failed("The handover crashed: see the agent's log".into()));
+            let ending = catch_unwind(AssertUnwindSafe(|| {
+                Ending::of(guarding::run(handover, request, options), room)
+            }))
+            .unwrap_or_else(|_| failed("The handover crashed: see the agent's log".into()));
             drop(lock);
             let _ = inbox.send(Message::Finished(Box::new(ending)));
         });

@@ -70,7 +70,7 @@ impl Settler {
     pub fn supervise(view: &View, runner: &Runner) {
         let proxy = view.observation.as_ref().and_then(|observation| observation.proxy());
         if let (Some(proxy), Some(handover)) = (proxy, &view.handovers.pending)
-            && proxy.mode == handover.from
+            && handover.is_origin(proxy)
             && proxy.sync.latest().is_some()
         {
             runner.abort();

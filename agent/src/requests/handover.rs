@@ -1,7 +1,7 @@
-//! `migrate`, `rollback` and `abort` as requests.
+//! `migrate`, `restart`, `rollback` and `abort` as requests.
 
 use proxyshift_handover::{Failure, FaultKind, Report};
-use proxyshift_model::{Action, Phase, ProbeResult, clipped};
+use proxyshift_model::{Phase, ProbeResult, clipped};
 use serde_json::{Value, json};
 
 use super::{KEPT_SHOWN, Outcome, check, ended};
@@ -35,10 +35,6 @@ impl Ending {
         };
         Ending { outcome, report: report.filter(|report| report.from != report.to) }
     }
-}
-
-pub fn is_handover(action: Action) -> bool {
-    matches!(action, Action::Migrate | Action::Rollback | Action::Abort)
 }
 
 fn summary(report: &Report) -> Value {

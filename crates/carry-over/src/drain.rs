@@ -100,16 +100,7 @@ fn guard(addresses: &BTreeSet<IpAddr>, health_ports: &BTreeSet<u16>) -> Result<(
             .when(Test::CtState(CtStates::NEW))
             .when(Test::InSet(Lookup { set: "addresses".into(), key: by_address.to_vec() }))
             .unless(Test::InSet(Lookup { set: "health-ports".into(), key: by_port.to_vec() }));
-        table.chain(
-            "input",
-            Some(Base {
-                hook: Hook::Input,
-                priority: PRIORITY,
-                kind: ChainKind::Filter,
-                drops_by_default: false,
-            }),
-            &[refuse],
-        )?;
+        table.chain("input", Some(Base::new(ChainKind::Filter, Hook::Input, PRIORITY)), &[refuse])?;
     }
     Ok(connection.commit(&mut batch.seal(), None)?)
 }

@@ -15,19 +15,14 @@ use proxyshift_handover::Carried;
 use proxyshift_kernel::{
     conntrack::{self, Flow, Table},
     ipvs::{self, Listener, VirtualServer},
-    nftables::{Batch, Connection},
     sysctl,
 };
 use proxyshift_model::Protocol;
-use proxyshift_standby::{self as standby, Routes};
+use proxyshift_standby::Routes;
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Error,
-    hold::{self, HOLD_TABLE, add_drop_rules, add_tuples},
-    rounds::Round,
-};
+use crate::{Error, hold::Hold, rounds::Round};
 
 const FILE: &str = "handover.flows";
 /// So many are held together. One real server's flows cannot be split: IPVS drops them all at once.
@@ -102,30 +97,21 @@ pub fn resume(state: &StateDir) -> Result<Carried, Error> {
 }
 
 fn transfer(state: &StateDir, batch: FlowBatch, resumed: bool, carried: &mut Carried) -> Result<(), Error> {
-    let (mut table, mut ipvs, mut nftables) =
-        (Table::open()?, ipvs::Connection::open()?, Connection::open()?);
+    let (mut table, mut ipvs, mut hold) = (Table::open()?, ipvs::Connection::open()?, Hold::new()?);
     let FlowBatch { servers, mut flows, .. } = batch;
-    let (_permit, mut start) = (hold::permit(), Instant::now());
+    let (mut start, has_udp) = (Instant::now(), flows.iter().any(|flow| flow.protocol == Protocol::Udp));
     let moved = || {
         // All that can be is done before the packets stop. UDP has no state to change meanwhile.
         refresh(&mut table, &mut flows, resumed, |flow| flow.protocol == Protocol::Udp)?;
-        let mut hold = Batch::default();
-        add_tuples(&mut hold, &flows);
-        // A crashed run's hold may still be in force, and is replaced in one transaction.
-        if !resumed {
-            nftables.commit(&mut std::mem::take(&mut hold).seal(), None)?;
-        }
-        add_drop_rules(&mut hold, &flows)?;
-        start = Instant::now();
-        nftables.commit(&mut hold.seal(), None)?;
+        start = hold.begin(&flows, resumed)?;
         refresh(&mut table, &mut flows, resumed, |flow| flow.protocol != Protocol::Udp)?;
         ipvs.delete_real_servers(&servers)?;
         let progress = wait_for_most(&mut table, &flows)?;
         recreate(&mut table, flows, progress, carried)
     };
     let result = moved();
-    // On a socket that stays open, because closing one waits until the kernel has freed the set.
-    let released = standby::remove_tables(&mut nftables, HOLD_TABLE);
+    let released = hold.release();
+    carried.has_dropped_datagrams |= has_udp && hold.drops();
     carried.longest_hold = carried.longest_hold.max(start.elapsed());
     // kube-proxy would add them again only at its next change, and an abort needs them.
     ipvs.add_real_servers(&servers)?;

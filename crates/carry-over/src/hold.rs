@@ -2,28 +2,33 @@
 
 use std::{
     sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use proxyshift_kernel::{
     conntrack::Flow,
-    nftables::{Batch, Key, SetSpec},
-    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, Test, Value},
+    nftables::{Batch, Connection, Key, SetSpec},
+    queue::Queue,
+    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, TableId, Test, Value},
 };
-use proxyshift_model::Family;
+use proxyshift_model::{Backend, Family};
 
 use crate::Error;
 
-pub(crate) const HOLD_TABLE: &str = "proxyshift-hold";
+const HOLD_TABLE: &str = "proxyshift-hold";
 /// Before conntrack, which would otherwise make entries of its own for the held packets.
 const HOLD_PRIORITY: i32 = -310;
 /// If this process dies, the packets flow again by themselves.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
+/// For a packet that has met the rule, and is not in the queue yet.
+const IN_FLIGHT: Duration = Duration::from_millis(2);
+const HOOKS: [Hook; 2] = [Hook::Prerouting, Hook::Output];
 
 static HOLDING: Mutex<()> = Mutex::new(());
 
 /// Keep it for as long as any packet is held.
-pub(crate) fn permit() -> MutexGuard<'static, ()> {
+fn permit() -> MutexGuard<'static, ()> {
     HOLDING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -43,7 +48,7 @@ fn families(flows: &[Flow]) -> impl Iterator<Item = Family> {
     Family::ALL.into_iter().filter(|family| of_family(flows, *family).next().is_some())
 }
 
-pub(crate) fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
+fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
     for family in families(flows) {
         let mut table = batch.replace_table(family, HOLD_TABLE, "holds packets while their flows leave IPVS");
         table.set("flows", SetSpec { key: &TUPLE, timeout: Some(LONGEST_HOLD), ..SetSpec::default() });
@@ -63,17 +68,70 @@ pub(crate) fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
     }
 }
 
-/// They drop the flows' packets in both directions. The senders repeat them.
-pub(crate) fn add_drop_rules(batch: &mut Batch, flows: &[Flow]) -> Result<(), Error> {
-    let rule =
-        [Rule::doing(Action::Drop).when(Test::InSet(Lookup { set: "flows".into(), key: TUPLE.to_vec() }))];
-    for family in families(flows) {
-        let mut table = batch.edit_table(family, HOLD_TABLE);
-        for hook in [Hook::Prerouting, Hook::Output] {
-            let base =
-                Base { hook, priority: HOLD_PRIORITY, kind: ChainKind::Filter, drops_by_default: false };
-            table.chain(&hook.to_string(), Some(base), &rule)?;
-        }
+/// The packets of some flows, in both directions.
+pub(crate) struct Hold {
+    /// It stays open, because closing one waits until the kernel has freed the set.
+    nftables: Connection,
+    /// Without one the packets are dropped, and only TCP's senders repeat them.
+    queue: Option<Queue>,
+    families: Vec<Family>,
+    _permit: MutexGuard<'static, ()>,
+}
+
+impl Hold {
+    pub fn new() -> Result<Hold, Error> {
+        Ok(Hold {
+            nftables: Connection::open()?,
+            queue: Queue::open().ok(),
+            families: Vec::new(),
+            _permit: permit(),
+        })
     }
-    Ok(())
+
+    /// Gives the moment at which the packets stopped.
+    pub fn begin(&mut self, flows: &[Flow], is_resumed: bool) -> Result<Instant, Error> {
+        // A crashed run's hold may still be in force, and is replaced in one transaction.
+        if !is_resumed {
+            let mut batch = Batch::default();
+            add_tuples(&mut batch, flows);
+            self.nftables.commit(&mut batch.seal(), None)?;
+        }
+        let (start, mut batch) = (Instant::now(), Batch::default());
+        if is_resumed {
+            add_tuples(&mut batch, flows);
+        }
+        let action = self.queue.as_ref().map_or(Action::Drop, |queue| Action::Queue(queue.number));
+        let rule =
+            [Rule::doing(action).when(Test::InSet(Lookup { set: "flows".into(), key: TUPLE.to_vec() }))];
+        for (family, hook) in families(flows).flat_map(|family| HOOKS.map(|hook| (family, hook))) {
+            let base = Base::new(ChainKind::Filter, hook, HOLD_PRIORITY);
+            batch.edit_table(family, HOLD_TABLE).chain(&hook.to_string(), Some(base), &rule)?;
+        }
+        match self.nftables.commit(&mut batch.seal(), None) {
+            // The kernel has queues, but no rule for them.
+            Err(_) if self.queue.take().is_some() => return self.begin(flows, true),
+            committed => committed?,
+        }
+        self.families = families(flows).collect();
+        Ok(start)
+    }
+
+    pub fn drops(&self) -> bool {
+        self.queue.is_none()
+    }
+
+    pub fn release(&mut self) -> Result<(), Error> {
+        // Removing a hook would drop what is queued, so the rules go first.
+        let emptied = self.queue.as_mut().map_or(Ok(()), |queue| {
+            let mut batch = Batch::default();
+            for (&family, hook) in self.families.iter().flat_map(|family| HOOKS.map(|hook| (family, hook))) {
+                batch.flush_chain(&TableId::new(Backend::Nft, family, HOLD_TABLE), &hook.to_string());
+            }
+            queue.release()?;
+            self.nftables.commit(&mut batch.seal(), None)?;
+            thread::sleep(IN_FLIGHT);
+            queue.release()
+        });
+        Ok(proxyshift_standby::remove_tables(&mut self.nftables, HOLD_TABLE).and(emptied)?)
+    }
 }

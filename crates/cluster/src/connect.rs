@@ -43,7 +43,7 @@ pub struct Credentials {
 impl Credentials {
     /// From `KUBECONFIG` if that is set, else from the pod's service account.
     pub async fn load() -> Result<Credentials, Error> {
-        let in_cluster = std::env::var_os("KUBECONFIG").is_none_or(|path| path.is_empty());
+        let in_cluster = Credentials::are_the_pods();
         let config = if in_cluster {
             Config::incluster().map_err(|error| Error::NoCredentials(error.to_string()))?
         } else {
@@ -52,6 +52,11 @@ impl Credentials {
             loaded.map_err(|error| Error::Kubeconfig(error.to_string()))?
         };
         Ok(Credentials { config, in_cluster })
+    }
+
+    /// Whether `load` takes the service account.
+    pub fn are_the_pods() -> bool {
+        std::env::var_os("KUBECONFIG").is_none_or(|path| path.is_empty())
     }
 
     pub async fn of_kubeconfig(document: serde_json::Value) -> Result<Credentials, Error> {

@@ -1,77 +1,36 @@
 //! Reads Services and EndpointSlices as kube-proxy does.
 
-use std::{
-    collections::HashMap,
-    net::{IpAddr, SocketAddr},
-};
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use proxyshift_model::{Declared, DeclaredEndpoint, DeclaredRoute, Family, Frontend};
+use kube::ResourceExt;
+use proxyshift_model::{Claims, DeclaredEndpoint, DeclaredRoute, Family, Frontend};
 
-use crate::{
-    Error, Rest,
-    rest::call,
-    services::{Endpoint, EndpointSlice, Metadata, Port, Service},
-};
-
-/// For both lists together. The standby may be serving meanwhile.
-const LIMIT: std::time::Duration = std::time::Duration::from_secs(10);
-/// kube-proxy does not see objects with these labels.
-const NOT_FOR_KUBE_PROXY: [&str; 2] =
-    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
-
-impl Rest {
-    /// What the node of this name should route.
-    pub async fn declared(&self, node_name: Option<&str>) -> Result<Declared, Error> {
-        let (api, action) = (self.with_limit(LIMIT), "list Services and EndpointSlices");
-        let selector = NOT_FOR_KUBE_PROXY.map(|label| format!("!{label}")).join(",");
-        let both = async {
-            Ok(tokio::try_join!(
-                api.list(action, "/api/v1/services", &selector),
-                api.list(action, "/apis/discovery.k8s.io/v1/endpointslices", &selector)
-            ))
-        };
-        let (services, slices) = call(action, LIMIT, both).await??;
-        Ok(declare(&services, &slices, node_name))
-    }
-}
+use crate::services::{Endpoint, EndpointSlice, Hints, Named, Port, Service};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
-pub(crate) fn declare(services: &[Service], slices: &[EndpointSlice], node_name: Option<&str>) -> Declared {
-    let mut slices_of: HashMap<(&str, &str), Vec<&EndpointSlice>> = HashMap::new();
-    for slice in slices.iter().filter(|slice| is_proxied(&slice.metadata)) {
-        if let Some(service) = slice.metadata.labels.get("kubernetes.io/service-name") {
-            slices_of.entry((&slice.metadata.namespace, service)).or_default().push(slice);
-        }
-    }
-    let mut declared = Declared::default();
-    for service in services {
-        let Service { metadata, spec, .. } = service;
-        if !is_proxied(metadata) || spec.r#type == "ExternalName" {
-            continue;
-        }
-        let slices = slices_of.get(&(&*metadata.namespace, &*metadata.name)).map_or(&[][..], Vec::as_slice);
-        // A headless Service's "None" is no address.
-        for cluster_ip in spec.cluster_ips.iter().filter_map(|text| text.parse().ok()) {
-            for port in &spec.ports {
-                let endpoints = endpoints(slices, Family::of(cluster_ip), port);
-                let route = route(service, &endpoints, node_name);
-                for (frontend, route) in frontends(service, cluster_ip, port, route).into_iter().flatten() {
-                    declared.frontends.entry(frontend).or_default().push(route);
-                }
-            }
-        }
-    }
-    declared
+/// The node that the Services are routed on.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Place {
+    pub node: Option<String>,
+    pub zone: Option<String>,
 }
 
-fn is_proxied(metadata: &Metadata) -> bool {
-    !NOT_FOR_KUBE_PROXY.iter().any(|label| metadata.labels.contains_key(*label))
+pub(crate) fn claims(service: &Service, slices: &[EndpointSlice], place: &Place) -> Claims {
+    let (spec, mut claims) = (&service.spec, Claims::new());
+    // A headless Service's "None" is no address.
+    for cluster_ip in spec.cluster_ips.iter().filter_map(|text| text.parse().ok()) {
+        for port in spec.ports.iter().filter(|_| spec.r#type != "ExternalName") {
+            let route = route(service, &endpoints(slices, Family::of(cluster_ip), port), place);
+            claims.extend(frontends(service, cluster_ip, port, route).into_iter().flatten());
+        }
+    }
+    claims
 }
 
 fn endpoints<'a>(
-    slices: &[&'a EndpointSlice],
+    slices: &'a [EndpointSlice],
     family: Family,
     port: &Port,
 ) -> Vec<(SocketAddr, &'a Endpoint)> {
@@ -89,27 +48,42 @@ fn endpoints<'a>(
 }
 
 /// The route of the ClusterIP.
-fn route(service: &Service, endpoints: &[(SocketAddr, &Endpoint)], node_name: Option<&str>) -> DeclaredRoute {
-    let Service { metadata, spec, .. } = service;
+fn route(service: &Service, endpoints: &[(SocketAddr, &Endpoint)], place: &Place) -> DeclaredRoute {
+    let spec = &service.spec;
     let is_ready = |endpoint: &Endpoint| endpoint.conditions.ready.unwrap_or(true);
     let is_draining = |endpoint: &Endpoint| {
         endpoint.conditions.serving.unwrap_or(true) && endpoint.conditions.terminating.unwrap_or(false)
     };
     let usable = endpoints.iter().filter(|(_, endpoint)| is_ready(endpoint) || is_draining(endpoint));
-    let mut ready = endpoints.iter().filter(|(_, endpoint)| is_ready(endpoint)).peekable();
+    let ready = endpoints.iter().filter(|(_, endpoint)| is_ready(endpoint));
+    // One ready endpoint without hints turns them off for all.
+    let hinted_for = |own: &Option<String>, hints: fn(&Hints) -> &[Named]| {
+        let mut chosen = Vec::new();
+        for (address, endpoint) in ready.clone() {
+            let names = endpoint.hints.as_deref().map(hints).filter(|names| !names.is_empty())?;
+            chosen.extend(names.iter().any(|one| Some(&one.name) == own.as_ref()).then_some(*address));
+        }
+        Some(chosen)
+    };
+    let hinted = [
+        hinted_for(&place.node, |hints| &hints.for_nodes),
+        hinted_for(&place.zone, |hints| &hints.for_zones),
+    ];
     let seconds = spec.session_affinity_config.client_ip.timeout_seconds;
     DeclaredRoute {
-        service: format!("{}/{}", metadata.namespace, metadata.name),
+        service: format!("{}/{}", service.namespace().unwrap_or_default(), service.name_any()),
         endpoints: usable
             .map(|&(address, endpoint)| DeclaredEndpoint {
                 address,
                 ready: is_ready(endpoint),
-                on_this_node: node_name.map(|name| endpoint.node_name.as_deref() == Some(name)),
+                on_this_node: place.node.as_ref().map(|name| endpoint.node_name.as_ref() == Some(name)),
             })
             .collect(),
         local_only: spec.internal_traffic_policy == "Local",
-        // One ready endpoint without hints turns them off for all.
-        hinted: ready.peek().is_some() && ready.all(|(_, endpoint)| endpoint.hints.is_some()),
+        hinted: ready.count() > 0 && hinted.iter().any(Option::is_some),
+        preferred: hinted.into_iter().flatten().find(|chosen| !chosen.is_empty()).unwrap_or_default(),
+        is_external: false,
+        health_check_port: spec.health_check_node_port,
         source_ranges: Vec::new(),
         affinity: (spec.session_affinity == "ClientIP").then(|| seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS)),
     }
@@ -127,8 +101,11 @@ fn frontends(
         let address = text.parse().ok().filter(|address| Family::of(*address) == family)?;
         Some(Frontend::at(SocketAddr::new(address, number), protocol))
     };
-    let external =
-        || DeclaredRoute { local_only: spec.external_traffic_policy == "Local", ..internal.clone() };
+    let external = || DeclaredRoute {
+        local_only: spec.external_traffic_policy == "Local",
+        is_external: true,
+        ..internal.clone()
+    };
     let source_ranges: Vec<IpNet> = (spec.load_balancer_source_ranges.iter())
         .filter_map(|text| text.trim().parse::<IpNet>().ok())
         .filter(|range| Family::of(range.addr()) == family)
@@ -153,35 +130,57 @@ mod tests {
     use super::*;
 
     fn declared(service: Value, endpoints: Value, node_name: Option<&str>) -> Vec<(String, DeclaredRoute)> {
-        let slice = |namespace, family, endpoints: &Value| {
-            let metadata = json!({"namespace": namespace, "labels": {"kubernetes.io/service-name": ""}});
+        let slice = |family, endpoints: &Value| {
             let ports = json!([{"port": 8080}, {"name": "other", "port": 1}, {"protocol": "UDP", "port": 2}]);
-            json!({"metadata": metadata, "addressType": family, "ports": ports, "endpoints": endpoints})
+            from_value(json!({"addressType": family, "ports": ports, "endpoints": endpoints})).unwrap()
         };
-        let slices = json!([
-            slice("", "IPv4", &endpoints),
-            slice("", "IPv6", &Value::Null),
-            slice("elsewhere", "IPv4", &json!([{"addresses": ["10.9.9.9"]}])),
-        ]);
-        let all = declare(&[from_value(service).unwrap()], &from_value::<Vec<_>>(slices).unwrap(), node_name);
-        all.frontends
-            .into_iter()
-            .map(|(frontend, routes)| (frontend.to_string(), routes[0].clone()))
-            .collect()
+        let slices = [slice("IPv4", &endpoints), slice("IPv6", &Value::Null)];
+        let mut all = claims(
+            &from_value(service).unwrap(),
+            &slices,
+            &Place { node: node_name.map(Into::into), zone: Some("z".into()) },
+        );
+        all.sort_by_key(|(frontend, _)| *frontend);
+        all.into_iter().map(|(frontend, route)| (frontend.to_string(), route)).collect()
+    }
+
+    #[test]
+    fn hints_count_only_if_every_ready_endpoint_has_them_and_one_is_for_here() {
+        let (zone, node) = (
+            |name| json!({"forZones": [{"name": name}]}),
+            |name| json!({"forNodes": [{"name": name}], "forZones": [{"name": "z"}]}),
+        );
+        for (hints, preferred) in [
+            ([zone("z"), zone("y")], &[1][..]),
+            ([zone("x"), zone("y")], &[]),
+            ([zone("z"), Value::Null], &[]),
+            ([node("there"), node("here")], &[2]),
+            ([node("there"), node("there")], &[1, 2]),
+            ([zone("y"), node("here")], &[2]),
+        ] {
+            let endpoints = hints
+                .iter()
+                .zip(1..)
+                .map(|(hints, n)| json!({"addresses": [format!("10.0.0.{n}")], "hints": hints}));
+            let service = json!({"spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]}});
+            let expected = Vec::from_iter(preferred.iter().map(|&n| SocketAddr::from(([10, 0, 0, n], 8080))));
+            assert_eq!(
+                declared(service, endpoints.collect(), Some("here"))[0].1.preferred,
+                expected,
+                "{hints:?}"
+            );
+        }
     }
 
     #[test]
     fn what_kube_proxy_skips_is_skipped() {
-        let count = |labels: Value, kind, address| {
+        let count = |kind, address| {
             let spec = json!({"type": kind, "clusterIPs": [address], "ports": [{"port": 80}]});
-            declared(json!({"metadata": {"labels": labels}, "spec": spec}), json!([]), None).len()
+            declared(json!({"spec": spec}), json!([]), None).len()
         };
-        assert_eq!(count(json!({}), "ClusterIP", "10.96.0.1"), 1);
-        assert_eq!(count(json!({}), "ClusterIP", "None"), 0);
-        assert_eq!(count(json!({}), "ExternalName", "10.96.0.1"), 0);
         assert_eq!(
-            count(json!({"service.kubernetes.io/service-proxy-name": ""}), "ClusterIP", "10.96.0.1"),
-            0
+            [count("ClusterIP", "10.96.0.1"), count("ClusterIP", "None"), count("ExternalName", "10.96.0.1")],
+            [1, 0, 0]
         );
     }
 

@@ -2,26 +2,71 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{core, discovery},
+};
+use kube::api::ObjectMeta;
 use proxyshift_model::Protocol;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Metadata {
-    pub namespace: String,
-    pub name: String,
-    pub labels: BTreeMap<String, String>,
+pub(crate) const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub(crate) const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+pub(crate) const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+/// Leaves out the annotations and managed fields, which are most of an object.
+fn slim<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Metadata {
+        namespace: Option<String>,
+        name: Option<String>,
+        resource_version: Option<String>,
+        labels: Option<BTreeMap<String, String>>,
+    }
+    let Metadata { namespace, name, resource_version, mut labels } = Metadata::deserialize(deserializer)?;
+    labels.iter_mut().for_each(|all| all.retain(|key, _| key == SERVICE_LABEL));
+    Ok(ObjectMeta { namespace, name, resource_version, labels, ..ObjectMeta::default() })
 }
 
-#[derive(Default, Deserialize)]
+macro_rules! stands_for {
+    ($slim:ty, $whole:ty) => {
+        impl k8s_openapi::Resource for $slim {
+            const API_VERSION: &str = <$whole>::API_VERSION;
+            const GROUP: &str = <$whole>::GROUP;
+            const KIND: &str = <$whole>::KIND;
+            const VERSION: &str = <$whole>::VERSION;
+            const URL_PATH_SEGMENT: &str = <$whole>::URL_PATH_SEGMENT;
+            type Scope = NamespaceResourceScope;
+        }
+
+        impl k8s_openapi::Metadata for $slim {
+            type Ty = ObjectMeta;
+
+            fn metadata(&self) -> &ObjectMeta {
+                &self.metadata
+            }
+
+            fn metadata_mut(&mut self) -> &mut ObjectMeta {
+                &mut self.metadata
+            }
+        }
+    };
+}
+
+stands_for!(Service, core::v1::Service);
+stands_for!(EndpointSlice, discovery::v1::EndpointSlice);
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Service {
-    pub metadata: Metadata,
+    #[serde(deserialize_with = "slim")]
+    pub metadata: ObjectMeta,
     pub spec: Spec,
     pub status: Status,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Spec {
     pub r#type: String,
@@ -32,26 +77,27 @@ pub(crate) struct Spec {
     pub ports: Vec<Port>,
     pub internal_traffic_policy: String,
     pub external_traffic_policy: String,
+    pub health_check_node_port: Option<u16>,
     pub load_balancer_source_ranges: Vec<String>,
     pub session_affinity: String,
     pub session_affinity_config: AffinityConfig,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct AffinityConfig {
     #[serde(rename = "clientIP")]
     pub client_ip: ClientIp,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ClientIp {
     pub timeout_seconds: Option<u32>,
 }
 
 /// Of a Service, or of an EndpointSlice.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Port {
     pub name: String,
@@ -72,44 +118,57 @@ impl Port {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Status {
     pub load_balancer: LoadBalancer,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct LoadBalancer {
     pub ingress: Vec<Ingress>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Ingress {
     pub ip: String,
     pub ip_mode: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct EndpointSlice {
-    pub metadata: Metadata,
+    #[serde(deserialize_with = "slim")]
+    pub metadata: ObjectMeta,
     pub address_type: String,
     pub ports: Option<Vec<Port>>,
     pub endpoints: Option<Vec<Endpoint>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Endpoint {
     pub addresses: Vec<String>,
     pub conditions: Conditions,
     pub node_name: Option<String>,
-    pub hints: Option<serde::de::IgnoredAny>,
+    pub hints: Option<Box<Hints>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Hints {
+    pub for_nodes: Vec<Named>,
+    pub for_zones: Vec<Named>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Named {
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Conditions {
     pub ready: Option<bool>,

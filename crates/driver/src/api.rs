@@ -1,6 +1,8 @@
 //! Blocking calls to the API, for commands and for the daemon's worker threads.
 
-use proxyshift_cluster::{Credentials, Rest};
+use std::time::Duration;
+
+use proxyshift_cluster::{Credentials, Rest, Viewer};
 use proxyshift_model::{ClusterNetwork, Declared};
 
 use crate::{Error, Host, runtime::block_on, server_address};
@@ -10,6 +12,19 @@ use crate::{Error, Host, runtime::block_on, server_address};
 pub(crate) struct NodeApi {
     pub rest: Rest,
     pub node: String,
+}
+
+pub(crate) struct Reader {
+    pub rest: Rest,
+    pub viewer: Viewer,
+    pub found_by: &'static str,
+}
+
+impl Reader {
+    /// What the API says this node should route.
+    pub fn declared(&self, limit: Duration) -> Result<Declared, Error> {
+        Ok(block_on(self.rest.declared(&self.viewer, limit))?)
+    }
 }
 
 impl Host {
@@ -29,9 +44,19 @@ impl Host {
         Ok(NodeApi { rest: self.rest()?, node: self.node_name().ok_or(Error::NoNodeName)? })
     }
 
-    /// What the API says this node should route.
-    pub fn declared(&self) -> Result<Declared, Error> {
-        Ok(block_on(self.rest()?.declared(self.node_name().as_deref()))?)
+    /// For reading what kube-proxy reads. With no credentials of our own, it asks with kube-proxy's.
+    pub(crate) fn reader(&self) -> Result<Reader, Error> {
+        let borrowed =
+            |kubeconfig| block_on(async { Credentials::of_kubeconfig(kubeconfig).await?.rest(None) }).ok();
+        let (rest, found_by) = match self.rest() {
+            Err(error @ Error::Api(_)) => {
+                (self.finder.kubeconfig().and_then(borrowed).ok_or(error)?, "kube-proxy's own kubeconfig")
+            }
+            own if Credentials::are_the_pods() => (own?, "this pod's service account"),
+            own => (own?, "KUBECONFIG"),
+        };
+        let release = self.finder.observe().proxy().and_then(|proxy| proxy.release);
+        Ok(Reader { rest, viewer: Viewer { node: self.likely_node_name(), release }, found_by })
     }
 
     /// Without the API, the last reading must do.
@@ -39,18 +64,12 @@ impl Host {
         let _ = self.rest().map(|rest| block_on(self.split.refresh(&rest)));
     }
 
-    /// With no credentials of our own, asks with kube-proxy's, which may read exactly this.
     pub(crate) fn cluster_network(&self) -> Option<ClusterNetwork> {
-        let borrowed =
-            |kubeconfig| block_on(async { Credentials::of_kubeconfig(kubeconfig).await?.rest(None) });
-        let rest = match self.rest() {
-            Err(Error::Api(_)) => borrowed(self.finder.kubeconfig()?).ok()?,
-            own => own.ok()?,
-        };
-        block_on(rest.network(&self.likely_node_name()?)).ok()?
+        let Reader { rest, viewer, .. } = self.reader().ok()?;
+        block_on(rest.network(&viewer.node?)).ok()?
     }
 
-    /// The host name is no fallback here: a wrong name would make every Local policy look wrong.
+    /// The host name is no fallback here: the Node of that name may be another machine's.
     fn node_name(&self) -> Option<String> {
         (self.api.node_name.clone())
             .or_else(|| clean(std::env::var("NODE_NAME").ok()?))

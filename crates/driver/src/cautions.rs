@@ -15,11 +15,19 @@ pub(crate) fn foresee(
         .routes()
         .any(|(frontend, route)| frontend.protocol == Protocol::Udp && !route.backends().is_empty());
     let cautions = [
-        (proxy.mode == Mode::Ipvs, "open connections pause while they leave IPVS: TCP resends, and UDP datagrams sent in that moment are lost".to_owned()),
-        (to == Mode::Ipvs && sticky > 0, format!("IPVS cannot be told who was where, so clients of {} may change backend once", counted(sticky, "sticky frontend"))),
+        (
+            to == Mode::Ipvs && sticky > 0,
+            format!(
+                "IPVS cannot be told who was where, so clients of {} may change backend once",
+                counted(sticky, "sticky frontend")
+            ),
+        ),
         (
             to == Mode::Nftables && !foreign_servers.is_empty(),
-            format!("kube-proxy will flush {} of another program: they are put back at once, but their open connections end", counted(foreign_servers.len(), "virtual server")),
+            format!(
+                "kube-proxy will flush {} of another program: they are put back at once, but their open connections end",
+                counted(foreign_servers.len(), "virtual server")
+            ),
         ),
         (
             has_udp && proxy.release.is_some_and(|release| release < Release::new(1, 32, 0)),

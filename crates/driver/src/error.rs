@@ -35,6 +35,8 @@ pub enum Error {
     NotUnderstood(String),
     #[error("the unfinished handover's routes are missing")]
     NoRoutes,
+    #[error("real traffic is not counted, for which Linux 5.12 is needed: {0}")]
+    NoWitness(proxyshift_standby::Error),
     #[error("cannot start a thread: {0}")]
     Thread(io::Error),
     #[error(transparent)]

@@ -1,6 +1,6 @@
 //! Answers load balancers' health checks as the old kube-proxy did, while no kube-proxy listens.
 //!
-//! kube-proxy's ports are never bound: the standby redirects them to a port of ours.
+//! kube-proxy's ports are never bound: the standby passes each one's checks to a port of ours.
 
 use std::{
     io,
@@ -9,13 +9,12 @@ use std::{
 };
 
 use hyper::{Response, StatusCode};
-use nix::sys::socket::{getsockopt, sockopt};
 use proxyshift_kube_proxy::listening;
 use proxyshift_model::{Form, KubeProxy, OWN_LOOPBACK, Protocol};
-use proxyshift_standby::HealthReply;
+use proxyshift_standby::{HealthReply, Shared};
+use serde_json::Value;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::watch,
     task::JoinHandle,
 };
 
@@ -36,8 +35,7 @@ pub(crate) fn record(proxy: &KubeProxy) -> Vec<HealthReply> {
     let may_be_node_port =
         |port| Some(port) != metrics && (process.form != Form::Embedded || (30000..=32767).contains(&port));
     let own = listening(Some(process.pid)).unwrap_or_default().into_iter();
-    let own =
-        own.filter(|one| one.is_held && one.protocol == Protocol::Tcp && !one.address.ip().is_loopback());
+    let own = own.filter(|one| one.is_held && one.protocol == Protocol::Tcp);
     let mut replies = Vec::new();
     for listener in own.map(|one| one.address) {
         if listener.port() == healthz {
@@ -72,37 +70,35 @@ fn ask(listener: SocketAddr, livez: bool) -> Option<HealthReply> {
     })
 }
 
-/// Repeats replies until it is dropped.
+/// Answers for one of kube-proxy's ports until it is dropped.
 pub(crate) struct Responder {
     pub port: u16,
-    replies: watch::Sender<Vec<HealthReply>>,
     task: JoinHandle<()>,
 }
 
 impl Responder {
-    pub fn start() -> io::Result<Responder> {
-        let (listener, (replies, current)) =
-            (proxyshift_kernel::wildcard::listen(0)?, watch::channel(Vec::new()));
+    pub fn start(for_port: u16, standby: Shared) -> io::Result<Responder> {
+        let listener = proxyshift_kernel::wildcard::listen(0)?;
         listener.set_nonblocking(true)?;
         let listener = runtime::block_on(async { TcpListener::from_std(listener) })?;
         let port = listener.local_addr()?.port();
         let for_client = move |client: &TcpStream| {
-            let (asked, current) = (original_destination(client).ok(), current.clone());
+            let asked =
+                client.local_addr().map(|local| SocketAddr::new(local.ip().to_canonical(), for_port)).ok();
+            let standby = standby.clone();
             move |_: &_, path: &str| {
-                let replies = current.borrow();
-                let there =
-                    replies.iter().filter(|one: &&HealthReply| asked.is_some_and(|asked| one.is_for(asked)));
-                there
-                    .max_by_key(|one| one.livez == (path == "/livez"))
-                    .and_then(|one| response(&one.reply))
-                    .unwrap_or_else(|| http::page(StatusCode::NOT_FOUND, "text/plain", ""))
+                let answer = |asked| {
+                    let standby = standby.lock();
+                    let routes = standby.routes();
+                    let there = routes.health.iter().filter(|one| one.is_for(asked));
+                    response(&there.max_by_key(|one| one.livez == (path == "/livez"))?.reply, || {
+                        standby.local_endpoints(asked)
+                    })
+                };
+                asked.and_then(answer).unwrap_or_else(|| http::page(StatusCode::NOT_FOUND, "text/plain", ""))
             }
         };
-        Ok(Responder { port, replies, task: runtime::spawn(http::serve(listener, TO_ANSWER, for_client)) })
-    }
-
-    pub fn set(&self, replies: &[HealthReply]) {
-        self.replies.send_replace(replies.to_vec());
+        Ok(Responder { port, task: runtime::spawn(http::serve(listener, TO_ANSWER, for_client)) })
     }
 }
 
@@ -112,20 +108,23 @@ impl Drop for Responder {
     }
 }
 
-fn response(recorded: &str) -> Option<Response<String>> {
+/// A Service's own check gives the number of endpoints that it has here now, where that is known.
+fn response(recorded: &str, local_endpoints: impl FnOnce() -> Option<usize>) -> Option<Response<String>> {
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut head = httparse::Response::new(&mut headers);
     let httparse::Status::Complete(length) = head.parse(recorded.as_bytes()).ok()? else { return None };
     let response = Response::builder().status(head.code?);
     let response = head.headers.iter().fold(response, |response, one| response.header(one.name, one.value));
-    response.body(recorded.get(length..)?.to_owned()).ok()
-}
-
-fn original_destination(client: &TcpStream) -> io::Result<SocketAddr> {
-    if client.peer_addr()?.ip().to_canonical().is_ipv4() {
-        let address = getsockopt(client, sockopt::OriginalDst)?;
-        return Ok((address.sin_addr.s_addr.to_ne_bytes(), u16::from_be(address.sin_port)).into());
+    let mut response = response.body(recorded.get(length..)?.to_owned()).ok()?;
+    if let Ok(mut body) = serde_json::from_str::<Value>(response.body())
+        && let Some(known) = body.get_mut("localEndpoints")
+        && let Some(count) = local_endpoints().filter(|count| *known != *count)
+    {
+        *known = count.into();
+        *response.status_mut() = if count > 0 { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        response.headers_mut().insert("x-load-balancing-endpoint-weight", count.into());
+        response.headers_mut().remove("content-length");
+        *response.body_mut() = format!("{body:#}");
     }
-    let address = getsockopt(client, sockopt::Ip6tOriginalDst)?;
-    Ok((address.sin6_addr.s6_addr, u16::from_be(address.sin6_port)).into())
+    Some(response)
 }

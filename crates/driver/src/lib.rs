@@ -7,6 +7,7 @@ mod effects;
 mod error;
 mod fixtures;
 mod foreign_servers;
+pub mod guard;
 mod health;
 mod host;
 pub mod http;

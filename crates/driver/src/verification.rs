@@ -11,11 +11,12 @@ use proxyshift_model::{Family, Frontend, Mode, NodePortAddresses, Parity, ProbeR
 use proxyshift_standby::{Error::Unread, Routes};
 use serde::Serialize;
 
-use crate::{Error, Host};
+use crate::{Error, Host, api::Reader};
 
 /// kube-proxy trails the API by a sync, so a difference must outlast its minSyncPeriod and these.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
 const LONGEST_SYNC_PERIOD: Duration = Duration::from_secs(30);
+const TO_LIST: Duration = Duration::from_secs(10);
 const MOST_LINES: usize = 20;
 
 type Differences = BTreeMap<Frontend, String>;
@@ -59,6 +60,8 @@ pub struct Verification {
 
 #[derive(Serialize)]
 pub struct Agreement {
+    /// Whose credentials the API was asked with.
+    pub found_by: &'static str,
     pub wrong: usize,
     pub failures: Vec<String>,
     /// Of the Services that are routed wrongly.
@@ -77,7 +80,9 @@ pub fn verify(host: &Host) -> Verification {
 
 impl Verification {
     fn compare(&mut self, host: &Host) -> Result<(), Error> {
-        let (live, differences) = settle(host)?;
+        let reader = host.reader();
+        let found_by = reader.as_ref().map_or("", |reader| reader.found_by);
+        let (live, differences) = settle(host, reader)?;
         self.mode = Some(live.mode);
         self.frontends = live.maps.values().map(|map| map.routes.len()).sum();
         if !live.not_understood.is_empty() {
@@ -87,6 +92,7 @@ impl Verification {
         let differences =
             differences.map_err(|reason| self.skipped.push(format!("the API was not asked: {reason}"))).ok();
         self.api = differences.as_ref().map(|all| Agreement {
+            found_by,
             wrong: all.len(),
             namespaces: all.keys().filter_map(|frontend| live.namespaces.get(frontend)).cloned().collect(),
             failures: all
@@ -134,11 +140,11 @@ impl Verification {
 }
 
 /// The live routes, and those of their differences from the API that were there at every look.
-fn settle(host: &Host) -> Result<(Live, Result<Differences, Error>), Error> {
-    let declared = host.declared();
+fn settle(host: &Host, reader: Result<Reader, Error>) -> Result<(Live, Result<Differences, Error>), Error> {
+    let declared = reader.and_then(|reader| Ok((reader.declared(TO_LIST)?, reader)));
     let mut live = Live::read(host)?;
-    let mut lasting = match declared {
-        Ok(declared) => live.differences(&declared),
+    let (mut lasting, reader) = match declared {
+        Ok((declared, reader)) => (live.differences(&declared), reader),
         Err(reason) => return Ok((live, Err(reason))),
     };
     for pause in [PAUSES[0], PAUSES[1] + live.min_sync_period.min(LONGEST_SYNC_PERIOD)] {
@@ -146,7 +152,7 @@ fn settle(host: &Host) -> Result<(Live, Result<Differences, Error>), Error> {
             break;
         }
         thread::sleep(pause);
-        let declared = host.declared()?;
+        let declared = reader.declared(TO_LIST)?;
         live = Live::read(host)?;
         lasting =
             live.differences(&declared).into_iter().filter(|(at, _)| lasting.contains_key(at)).collect();

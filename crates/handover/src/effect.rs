@@ -52,11 +52,21 @@ pub enum Effect {
         addresses: Vec<IpAddr>,
         earlier: Option<Parity>,
     },
+    /// Once is enough: it goes on until the run ends.
+    WatchServices,
+    /// The same. It counts the traffic to the frontends of the kube-proxy that was last observed.
+    StartWitness,
+    JudgeTraffic {
+        has_yielded: bool,
+    },
     FindFelix,
     /// Learns why the kube-proxy that the switch started does not work.
     Diagnose,
 
-    FindSwitch,
+    /// No label restarts kube-proxy in its own mode.
+    FindSwitch {
+        is_restart: bool,
+    },
     /// Gives `Slot`.
     TakeSlot,
     ReleaseSlot,
@@ -78,6 +88,9 @@ pub enum Effect {
     Follow {
         then_carry: bool,
     },
+    /// Whether the copy takes the API's changes, as they come.
+    FollowApi(bool),
+    /// The copy stays, and stays current.
     RemoveStandby,
     /// Holds packets, and releases them before it ends.
     CarryFlows,

@@ -15,8 +15,11 @@ pub enum Failure {
     RestartedMeanwhile,
     #[error("no handover has moved this node: name the mode, with migrate --to")]
     NeverMoved,
+    #[error("kube-proxy's process cannot be seen, so its restart could not be either")]
+    ProcessHidden,
     #[error(
-        "a handover from {from} to {to} mode is unfinished, at step {step}, and its standby may serve; if nothing runs it, finish it with `migrate --to {to}`, or abort"
+        "a handover from {from} to {to} mode is unfinished, at step {step}, and its standby may serve; if nothing runs it, finish it with `{}`, or abort",
+        if .from == .to { "restart".to_owned() } else { format!("migrate --to {}", .to) }
     )]
     Unfinished { from: Mode, to: Mode, step: Step },
     #[error(
@@ -59,6 +62,10 @@ pub enum Failure {
     NotUnderstood(String),
     #[error("{mode} mode routes {} differently: {first}", counted(*.wrong, "frontend"))]
     RoutesDiffer { mode: Mode, wrong: usize, first: String },
+    #[error("{0} mode routes no frontend as before, and there is no API to confirm that")]
+    NothingLeft(Mode),
+    #[error("real traffic that was answered no longer is: {}", .0.join(", "))]
+    Unanswered(Vec<String>),
     #[error("NodePorts no longer answer on {0}, as the switch has changed nodePortAddresses")]
     DarkAddress(IpAddr),
     #[error("probes that passed before fail {situation}: {}", .probes.join(", "))]
@@ -99,7 +106,9 @@ impl Failure {
     pub fn kind(&self) -> FaultKind {
         use Failure::*;
         match self {
-            NoKubeProxy | RestartedMeanwhile | NeverMoved | Unfinished { .. } => FaultKind::Refused,
+            NoKubeProxy | RestartedMeanwhile | ProcessHidden | NeverMoved | Unfinished { .. } => {
+                FaultKind::Refused
+            }
             KubeProxyUnknown(_) | Damaged(_) => FaultKind::Unchecked,
             Effect(fault) => fault.kind,
             _ => FaultKind::Failed,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 use jiff::Timestamp;
 use proxyshift_model::{
     Family, Mode, Observation, Parity, Postmortem, Preflight, ProbeResult, ProcessId, Reading, SyncState,
-    VirtualServer,
+    Traffic, VirtualServer,
 };
 
 use crate::{Baseline, Fault, History, Journal};
@@ -60,6 +60,7 @@ pub enum Fact {
     /// The longest that other programs' virtual servers can have been gone.
     ServersRestored(Duration),
     Felix(BTreeSet<i32>),
+    Traffic(Traffic),
     Measured(Reading),
     Diagnosed(Postmortem),
 }
@@ -114,6 +115,8 @@ pub struct Carried {
     /// Why each lost flow could not be created again.
     pub lost: Vec<String>,
     pub longest_hold: Duration,
+    /// The kernel could not queue them.
+    pub has_dropped_datagrams: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -134,8 +137,6 @@ pub struct Comparison {
     pub sync: Option<SyncState>,
     /// kube-proxy has changes that it has not synced.
     pub has_queued: bool,
-    /// There is an API to ask, but it did not answer.
-    pub is_api_late: bool,
 }
 
 impl Look {
@@ -147,8 +148,20 @@ impl Look {
         self.is_synced && self.mode() == Some(mode)
     }
 
+    pub(crate) fn shows_goal(&self, journal: &Journal) -> bool {
+        self.observation.proxy().is_some_and(|proxy| journal.is_goal(proxy))
+    }
+
+    pub(crate) fn shows_arrival(&self, journal: &Journal) -> bool {
+        self.is_synced && self.shows_goal(journal)
+    }
+
     pub(crate) fn last_sync(&self) -> Option<Timestamp> {
         self.observation.proxy()?.sync.latest()
+    }
+
+    pub(crate) fn process(&self) -> Option<ProcessId> {
+        self.observation.proxy()?.process_id()
     }
 
     /// Tells one kube-proxy from the next.

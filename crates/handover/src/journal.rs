@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use proxyshift_model::{Mode, ProbeResult, ProcessId, Reading, Step, VirtualServer};
+use proxyshift_model::{KubeProxy, Mode, ProbeResult, ProcessId, Reading, Step, VirtualServer};
 use serde::{Deserialize, Serialize};
 
 use crate::Failure;
@@ -26,6 +26,9 @@ pub struct Journal {
     pub switch_process: Option<ProcessId>,
     /// The kube-proxy whose rules the standby copies.
     pub old_process: Option<ProcessId>,
+    /// The kube-proxy that a restart has turned back from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rejected_process: Option<ProcessId>,
     /// Other programs' virtual servers.
     #[serde(rename = "bystanders")]
     pub foreign_servers: Vec<VirtualServer>,
@@ -80,6 +83,22 @@ impl Journal {
     /// The one of its two modes that is not the goal.
     pub fn leaving(&self) -> Mode {
         if self.is_turning_back() { self.to } else { self.from }
+    }
+
+    pub fn is_restart(&self) -> bool {
+        self.from == self.to
+    }
+
+    /// Whether this is a kube-proxy that it may end with. In a restart only the process tells.
+    pub fn is_goal(&self, proxy: &KubeProxy) -> bool {
+        let leaving = if self.is_turning_back() { self.rejected_process } else { self.old_process };
+        proxy.mode == self.goal()
+            && !(self.is_restart() && leaving.is_some() && proxy.process_id() == leaving)
+    }
+
+    /// Whether the standby copies this one's rules.
+    pub fn is_origin(&self, proxy: &KubeProxy) -> bool {
+        proxy.mode == self.from && (!self.is_restart() || proxy.process_id() == self.old_process)
     }
 
     pub fn involves(&self, mode: Mode) -> bool {

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use proxyshift_model::{Mode, Parity, Phase, Preflight, ProbeResult, Signal, Step};
+use proxyshift_model::{Mode, Parity, Phase, Preflight, ProbeResult, Signal, Step, Traffic};
 use serde::{Serialize, Serializer};
 
 /// How a request ended.
@@ -39,6 +39,8 @@ pub struct Report {
     pub probes_after: Vec<ProbeResult>,
     /// Before and after. Empty for a rollback, and for a move that did not arrive.
     pub signals: Vec<Signal>,
+    /// `None` if it could not be counted.
+    pub traffic: Option<Traffic>,
     pub frontends_before: usize,
     pub frontends_after: Option<usize>,
     pub flows_carried: usize,
@@ -57,6 +59,12 @@ pub struct Report {
 }
 
 impl Report {
+    /// It goes on from "kube-proxy".
+    pub(crate) fn change(&self) -> String {
+        let Report { from, to, .. } = self;
+        if from == to { format!("restarted in {to} mode") } else { format!("moved from {from} to {to} mode") }
+    }
+
     pub(crate) fn new(from: Mode, to: Mode) -> Report {
         Report {
             phase: Phase::Running,
@@ -70,6 +78,7 @@ impl Report {
             probes_before: Vec::new(),
             probes_after: Vec::new(),
             signals: Vec::new(),
+            traffic: None,
             frontends_before: 0,
             frontends_after: None,
             flows_carried: 0,

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub enum Request {
     /// With an unfinished handover, continues that or leads it back.
     Migrate(Mode),
+    /// A handover to another kube-proxy of the same mode.
+    Restart,
     /// To the mode that the node had before the last handover.
     Rollback,
     /// Leads an unfinished handover back. `interrupted` has the two modes of one that another process
@@ -17,6 +19,9 @@ pub enum Request {
     Abort { interrupted: Option<(Mode, Mode)> },
     /// Ends a handover that nobody runs, in whichever of its two modes kube-proxy has synced.
     Settle,
+    /// Keeps the standby of a handover that nobody runs current, or out of a healthy kube-proxy's way, until
+    /// it is aborted. It switches nothing, and leaves the journal as it is.
+    Guard,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -32,13 +37,28 @@ pub struct Options {
     pub earlier: Option<Attempt>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Soak {
     /// With zero the signals are compared once, and only reported.
     pub period: Duration,
+    /// How long real traffic is watched before the journal ends. With zero it is only reported.
+    pub watch: Duration,
     /// How long a signal must stay regressed to count.
     pub breach_for: Duration,
     pub criteria: Criteria,
+}
+
+impl Soak {
+    const WATCH: Duration = Duration::from_secs(5);
+
+    /// With no period, the soak is the watch alone.
+    pub fn lasting(self, period: Option<Duration>) -> Soak {
+        Soak {
+            period: period.unwrap_or_default(),
+            watch: period.unwrap_or(Soak::WATCH).min(Soak::WATCH),
+            ..self
+        }
+    }
 }
 
 /// Which handover a request runs, and where to. With it, a restarted agent can tell a handover that

@@ -124,7 +124,7 @@ fn define(table: &mut TableWriter<'_>, expression: Expression) -> Result<(), Err
                 dynamic: true,
                 ..plain(&[Field::Source])
             });
-            (filter, Hook::Input, Rule { effects: vec![Effect::Remember(lookup.set)], ..Rule::default() })
+            (filter, Hook::Input, Rule { effects: vec![Effect::Note(lookup)], ..Rule::default() })
         }
         Expression::Ranges => (
             filter,

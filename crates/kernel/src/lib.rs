@@ -16,6 +16,7 @@ pub mod local_routes;
 pub mod memory;
 pub mod nfacct;
 pub mod nftables;
+pub mod queue;
 pub mod ruleset;
 pub mod sysctl;
 pub mod twin;

@@ -16,5 +16,6 @@ pub trait Pruning {
     fn is_optional(&self, table: &TableId, chain: &str) -> bool;
     /// Whether to copy the rules and map elements by which `from` leads to the optional chain `to`.
     fn follows(&self, table: &TableId, from: &str, to: &str) -> bool;
+    fn keeps_table(&self, table: &TableId) -> bool;
     fn keeps_server(&self, listener: Listener) -> bool;
 }

@@ -25,6 +25,11 @@ pub struct DeclaredRoute {
     pub local_only: bool,
     /// Topology hints may narrow the endpoints.
     pub hinted: bool,
+    /// Those that the hints name for this node. Empty if they name none.
+    pub preferred: Vec<SocketAddr>,
+    /// It is no ClusterIP.
+    pub is_external: bool,
+    pub health_check_port: Option<u16>,
     /// Of this frontend's family. Empty for everyone.
     pub source_ranges: Vec<IpNet>,
     pub affinity: Option<u32>,
@@ -38,7 +43,41 @@ pub struct DeclaredEndpoint {
     pub on_this_node: Option<bool>,
 }
 
+/// What one Service declares.
+pub type Claims = Vec<(Frontend, DeclaredRoute)>;
+
+/// What a watch of the Services gives.
+#[derive(Debug)]
+pub enum ServiceEvent {
+    Listed(Declared),
+    Changed {
+        before: Claims,
+        now: Claims,
+    },
+    /// Why the watch has broken. It lists again once it can.
+    Lost(String),
+}
+
 impl Declared {
+    pub fn add(&mut self, claims: Claims) {
+        claims
+            .into_iter()
+            .for_each(|(frontend, route)| self.frontends.entry(frontend).or_default().push(route));
+    }
+
+    pub fn withdraw(&mut self, claims: &Claims) {
+        for (frontend, route) in claims {
+            let mut others = self.frontends.remove(frontend).unwrap_or_default();
+            others.retain(|other| other.service != route.service);
+            self.frontends.extend((!others.is_empty()).then_some((*frontend, others)));
+        }
+    }
+
+    /// Of several Services that claim a frontend, one with endpoints.
+    pub fn claim(&self, frontend: &Frontend) -> Option<&DeclaredRoute> {
+        self.frontends.get(frontend)?.iter().min_by_key(|claim| (claim.endpoints.is_empty(), &claim.service))
+    }
+
     /// Why the API would not have a frontend routed this way, or `None` if it would.
     pub fn disagreement(&self, frontend: &Frontend, route: Option<&Route>) -> Option<String> {
         match (self.frontends.get(frontend), route) {

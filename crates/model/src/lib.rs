@@ -10,6 +10,7 @@ mod mode;
 mod net;
 mod parity;
 mod period;
+mod prediction;
 mod probe;
 mod proxy;
 mod record;
@@ -21,13 +22,14 @@ mod signals;
 mod status;
 mod step;
 mod text;
+mod traffic;
 mod virtual_server;
 mod yaml;
 
 pub use config::{
     ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig, Setting, Translation,
 };
-pub use declared::{Declared, DeclaredEndpoint, DeclaredRoute};
+pub use declared::{Claims, Declared, DeclaredEndpoint, DeclaredRoute, ServiceEvent};
 pub use finding::{Finding, Preflight, Severity, Verdict};
 pub use fixtures::{
     BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, OWN_LOOPBACK,
@@ -37,6 +39,7 @@ pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use parity::{Comparison, Parity};
 pub use period::{PeriodError, period};
+pub use prediction::Predictor;
 pub use probe::{ProbeResult, ProbeStatus};
 pub use proxy::{
     ClusterNetwork, ConfiguredMode, Form, KubeProxy, LONGEST_PORT_NAME, Observation, Postmortem, ProcessId,
@@ -53,5 +56,6 @@ pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, S
 pub use status::{Phase, Stage, Status, keys};
 pub use step::Step;
 pub use text::{clipped, counted, printable};
+pub use traffic::{Count, Counts, Suspect, Traffic, Witness};
 pub use virtual_server::{Listener, RealServer, VirtualServer};
 pub use yaml::{SyntaxError, first_document};

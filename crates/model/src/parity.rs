@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Client, Declared, Frontend, Handling, Mode, NodePortAddresses, Route, ServiceMap};
+use crate::{Client, Declared, Family, Frontend, Handling, Mode, NodePortAddresses, Route, ServiceMap};
 
 /// So many lines of each kind are kept; all are counted.
 const MOST_LINES: usize = 20;
@@ -25,9 +25,9 @@ pub struct Parity {
     /// The new route of each frontend that was objected to.
     #[serde(skip)]
     disputed: BTreeMap<Frontend, Option<Route>>,
-    /// How many of those that are wrong the API might have explained.
+    /// Those in which the new rules lack a change that the API has had.
     #[serde(skip)]
-    unexplained_edits: usize,
+    pub trailing: BTreeSet<Family>,
 }
 
 /// What is compared, and what helps to judge it.
@@ -36,6 +36,8 @@ pub struct Comparison<'a> {
     pub old_mode: Mode,
     pub new_mode: Mode,
     pub declared: Option<&'a Declared>,
+    /// Those that the API has been seen to change. The old rules say nothing of them.
+    pub changed: &'a BTreeSet<Frontend>,
     /// The operator has accepted that the new mode masquerades differently, or drops under a Local policy.
     pub carry_over_waived: bool,
     /// The comparison before this one. kube-proxy trails the API, so on a busy cluster some backends are
@@ -57,34 +59,48 @@ enum Change {
     Closed,
 }
 
+impl Comparison<'_> {
+    /// With nothing to help.
+    pub fn between(old_mode: Mode, new_mode: Mode) -> Comparison<'static> {
+        static NONE: BTreeSet<Frontend> = BTreeSet::new();
+        Comparison {
+            old_mode,
+            new_mode,
+            declared: None,
+            changed: &NONE,
+            carry_over_waived: false,
+            earlier: None,
+        }
+    }
+}
+
 impl Parity {
     pub fn holds(&self) -> bool {
-        self.wrong == 0
+        self.wrong == 0 && !self.has_nothing_left()
     }
 
-    /// Whether it fails only for want of the API's word.
-    pub fn may_be_edits(&self) -> bool {
-        self.wrong == self.unexplained_edits
+    /// Whatever else changes, the `kubernetes` Service stays.
+    pub fn has_nothing_left(&self) -> bool {
+        self.unconfirmed > 0 && self.unconfirmed == self.frontends
     }
 
     /// Adds one IP family.
     pub fn compare(&mut self, old: &ServiceMap, new: &ServiceMap, how: Comparison<'_>) {
-        let mut doubts = Vec::new();
         for (frontend, change, detail) in self.sift(old, new, how) {
             let after = new.routes.get(frontend);
             let is_moving = how
                 .earlier
                 .is_some_and(|earlier| earlier.disputed.get(frontend).map(Option::as_ref) != Some(after));
             match (how.declared.map(|declared| declared.disagreement(frontend, after)), change) {
+                (objection, _) if how.changed.contains(frontend) => {
+                    self.changed_meanwhile += 1;
+                    self.trailing.extend(objection.flatten().map(|_| frontend.family()));
+                }
                 // The API has no objection to a black hole that the new mode is meant to have.
                 (Some(None), Change::Closed) if has_an_old_backend(frontend, old, how) => {
                     self.fail(frontend, after, &detail)
                 }
                 (Some(None), Change::Masquerade) | (None, Change::Masquerade | Change::Closed) => {
-                    self.fail(frontend, after, &detail)
-                }
-                (None, Change::Service) => {
-                    self.unexplained_edits += 1;
                     self.fail(frontend, after, &detail)
                 }
                 (Some(None), _) => self.changed_meanwhile += 1,
@@ -95,23 +111,11 @@ impl Parity {
                 }
                 (Some(Some(objection)), _) => self.fail(frontend, after, &format!("{detail}; {objection}")),
                 // An API that has fallen silent has not withdrawn its objection.
-                (None, _) if how.earlier.is_some() && !is_moving => {
-                    self.unexplained_edits += 1;
-                    self.fail(frontend, after, &detail)
+                (None, _) if how.earlier.is_some() && !is_moving => self.fail(frontend, after, &detail),
+                (None, _) => {
+                    self.unconfirmed += 1;
+                    note(&mut self.warnings, frontend, &detail);
                 }
-                (None, change) => doubts.push((frontend, change, detail)),
-            }
-        }
-        // Most Services do not go at once, nor change their endpoints.
-        let changed = doubts.iter().filter(|(_, change, _)| *change != Change::Added).count();
-        let is_mass_change = (changed >= 3 && changed * 2 > old.routes.len()) || new.routes.is_empty();
-        for (frontend, change, detail) in doubts {
-            if is_mass_change && change != Change::Added {
-                self.unexplained_edits += 1;
-                self.fail(frontend, new.routes.get(frontend), &detail);
-            } else {
-                self.unconfirmed += 1;
-                note(&mut self.warnings, frontend, &detail);
             }
         }
     }
@@ -124,7 +128,7 @@ impl Parity {
         (new_mode, new): (Mode, &ServiceMap),
         objections: Option<&BTreeMap<Frontend, String>>,
     ) {
-        let how = Comparison { old_mode, new_mode, declared: None, carry_over_waived: false, earlier: None };
+        let how = Comparison::between(old_mode, new_mode);
         for (frontend, change, detail) in self.sift(old, new, how) {
             match objections.map(|objections| objections.get(frontend)) {
                 Some(Some(objection)) => {
@@ -211,6 +215,10 @@ fn difference(old: Option<&Route>, new: Option<&Route>, how: Comparison<'_>) -> 
             return Some((Change::Service, "its affinity differs".to_owned()));
         }
     }
+    // No setting tells the host from outside clients, as `externalTrafficPolicy: Local` does.
+    let is_local = |route: &Route| route.from_host.masquerades() && !route.from_outside.masquerades();
+    let is_policy_edit =
+        is_local(old) != is_local(new) && old.from_host.masquerades() == new.from_host.masquerades();
     let changes = Client::ALL.into_iter().filter_map(|client| {
         let (before, after) = (old.handling(client), new.handling(client));
         let change = match (before, after) {
@@ -227,7 +235,11 @@ fn difference(old: Option<&Route>, new: Option<&Route>, how: Comparison<'_>) -> 
                     && !how.carry_over_waived
                     && !(client == Client::Host && involves_ipvs(how)) =>
             {
-                if before.backends() == after.backends() { Change::Masquerade } else { Change::Service }
+                if before.backends() == after.backends() && !is_policy_edit {
+                    Change::Masquerade
+                } else {
+                    Change::Service
+                }
             }
             _ if !before.backends().is_empty() && before.backends() == after.backends() => return None,
             (Handling::Forward { .. }, Handling::Drop) => Change::Service,
@@ -258,9 +270,7 @@ fn is_known_difference(client: Client, old: &Route, new: &Route, how: Comparison
         // Under a Local policy, ipvs treats pods and the host like anyone else, and with no local
         // endpoint it falls back to the others.
         let other = if how.old_mode == Mode::Ipvs { new } else { old };
-        let masquerades =
-            |client| matches!(other.handling(client), Handling::Forward { masquerade: true, .. });
-        let is_external_local = masquerades(Client::Host) && !masquerades(Client::Outside);
+        let is_external_local = other.from_host.masquerades() && !other.from_outside.masquerades();
         return other.from_outside == Handling::Drop || (client != Client::Outside && is_external_local);
     }
     // Before 1.33.6, nftables mode also dropped the node's own clients of such a load balancer.
@@ -320,7 +330,7 @@ mod tests {
             parity.compare(
                 &old,
                 &map(&[route]),
-                Comparison { old_mode, new_mode, declared, carry_over_waived: false, earlier },
+                Comparison { declared, earlier, ..Comparison::between(old_mode, new_mode) },
             );
             parity
         };
@@ -331,7 +341,38 @@ mod tests {
         }
         let moved = look("ab abm abm", Some(&first), true);
         assert!(!look("ab abm abm", Some(&moved), true).holds());
-        assert!(look("b bm bm", None, false).holds() && !look("b bm bm", Some(&first), false).holds());
+        assert_eq!([None, Some(&first)].map(|earlier| look("b bm bm", earlier, false).wrong), [0, 1]);
+    }
+
+    #[test]
+    fn a_frontend_that_the_api_has_changed_is_never_wrong() {
+        let (old, declared, mut parity) = (map(&["a am am"]), Declared::default(), Parity::default());
+        let changed = &old.routes.keys().copied().collect();
+        let how = Comparison {
+            declared: Some(&declared),
+            changed,
+            ..Comparison::between(Mode::Iptables, Mode::Nftables)
+        };
+        parity.compare(&old, &map(&["bm bm bm"]), how);
+        assert!(parity.holds() && parity.trailing == [Family::V4].into(), "{parity:?}");
+    }
+
+    #[test]
+    fn without_an_api_all_but_one_frontend_may_change() {
+        for (new, holds) in [
+            (&["a a a"][..], true),
+            (&["a a a", "R R R", "b b b"], true),
+            (&["b b b"; 3], false),
+            (&[], false),
+        ] {
+            let mut parity = Parity::default();
+            parity.compare(
+                &map(&["a a a"; 3]),
+                &map(new),
+                Comparison::between(Mode::Iptables, Mode::Nftables),
+            );
+            assert_eq!(parity.holds(), holds, "{new:?}");
+        }
     }
 
     #[test]
@@ -357,8 +398,11 @@ mod tests {
             (Nftables, "b bm D", Ipvs, "b b b", true, true),
         ] {
             for (carry_over_waived, expected) in [(false, holds), (true, holds_if_waived)] {
-                let how =
-                    Comparison { old_mode, new_mode, declared: Some(&api), carry_over_waived, earlier: None };
+                let how = Comparison {
+                    declared: Some(&api),
+                    carry_over_waived,
+                    ..Comparison::between(old_mode, new_mode)
+                };
                 let mut parity = Parity::default();
                 parity.compare(&map(&[old]), &map(&[new]), how);
                 assert_eq!(parity.holds(), expected, "{old} to {new}, waived: {carry_over_waived}");
@@ -368,17 +412,7 @@ mod tests {
 
     fn judged(old_mode: Mode, old: &[&str], new: &[&str]) -> &'static str {
         let mut parity = Parity::default();
-        parity.compare(
-            &map(old),
-            &map(new),
-            Comparison {
-                old_mode,
-                new_mode: Mode::Nftables,
-                declared: None,
-                carry_over_waived: false,
-                earlier: None,
-            },
-        );
+        parity.compare(&map(old), &map(new), Comparison::between(old_mode, Mode::Nftables));
         [(parity.wrong, "wrong"), (parity.unconfirmed, "warning"), (parity.expected, "expected"), (1, "same")]
             .iter()
             .find(|(count, _)| *count > 0)
@@ -387,18 +421,17 @@ mod tests {
     }
 
     #[test]
-    fn without_an_api_only_a_few_changed_backends_or_deleted_services_are_forgiven() {
+    fn without_an_api_only_what_no_edit_explains_is_wrong() {
         for (old_mode, old, new, expected) in [
             (Mode::Iptables, &["ab abm abm"][..], &["ab abm abm"][..], "same"),
             (Mode::Iptables, &["ab abm abm"], &["a am am"], "warning"),
             (Mode::Iptables, &["ab abm abm"], &["R R R"], "warning"),
             (Mode::Iptables, &[], &["R R R"], "warning"),
-            (Mode::Iptables, &["ab abm abm"; 3], &["R R R"; 3], "wrong"),
-            (Mode::Iptables, &["ab abm abm"], &[], "wrong"),
-            (Mode::Iptables, &["ab abm abm"; 3], &["ab abm abm"; 2], "warning"),
-            (Mode::Iptables, &["ab abm abm"; 5], &["ab abm abm"; 2], "wrong"),
+            (Mode::Iptables, &["ab abm abm"; 5], &["ab abm abm"; 2], "warning"),
+            (Mode::Iptables, &["am am am"], &["a am a"], "warning"),
+            (Mode::Iptables, &["a am am"], &["a a a"], "wrong"),
             (Mode::Iptables, &["abm abm abm"], &["ab abm abm"], "wrong"),
-            (Mode::Iptables, &["ab abm a"], &["ab abm D"], "wrong"),
+            (Mode::Iptables, &["ab abm a"], &["ab abm D"], "warning"),
             (Mode::Iptables, &["b bm D"], &["b D D"], "expected"),
             (Mode::Ipvs, &["a a a"], &["ab abm a"], "expected"),
             (Mode::Ipvs, &["b b b"], &["b bm D"], "wrong"),

@@ -20,18 +20,20 @@ pub enum Action {
     Cleanup,
     Restore,
     Migrate,
+    Restart,
     Rollback,
     Verify,
     Abort,
 }
 
 impl Action {
-    pub const ALL: [Action; 8] = [
+    pub const ALL: [Action; 9] = [
         Action::Check,
         Action::Plan,
         Action::Cleanup,
         Action::Restore,
         Action::Migrate,
+        Action::Restart,
         Action::Rollback,
         Action::Verify,
         Action::Abort,
@@ -44,6 +46,7 @@ impl Action {
             Action::Cleanup => "cleanup",
             Action::Restore => "restore",
             Action::Migrate => "migrate",
+            Action::Restart => "restart",
             Action::Rollback => "rollback",
             Action::Verify => "verify",
             Action::Abort => "abort",
@@ -52,6 +55,10 @@ impl Action {
 
     pub fn takes_mode(self) -> bool {
         matches!(self, Action::Check | Action::Plan | Action::Cleanup | Action::Migrate)
+    }
+
+    pub fn is_handover(self) -> bool {
+        matches!(self, Action::Migrate | Action::Restart | Action::Rollback | Action::Abort)
     }
 
     pub fn changes_node(self) -> bool {

@@ -195,6 +195,10 @@ impl Route {
 }
 
 impl Handling {
+    pub fn masquerades(&self) -> bool {
+        matches!(self, Handling::Forward { masquerade: true, .. })
+    }
+
     pub fn backends(&self) -> &[SocketAddr] {
         match self {
             Handling::Forward { backends, .. } => backends,

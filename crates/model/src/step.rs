@@ -15,15 +15,17 @@ pub enum Step {
     Remove,
     Sync,
     Compare,
-    Tidy,
     Yield,
+    Tidy,
+    /// The first seconds of the soak, in which the standby is still ready to serve again.
+    Watch,
     /// Follows the handover, so no journal is ever at it.
     Soak,
 }
 
 impl Step {
     /// Those of the handover itself.
-    pub const ALL: [Step; 9] = [
+    pub const ALL: [Step; 10] = [
         Step::Prepare,
         Step::Serve,
         Step::Carry,
@@ -31,8 +33,9 @@ impl Step {
         Step::Remove,
         Step::Sync,
         Step::Compare,
-        Step::Tidy,
         Step::Yield,
+        Step::Tidy,
+        Step::Watch,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -46,18 +49,26 @@ impl Step {
             Step::Compare => "compare",
             Step::Tidy => "tidy",
             Step::Yield => "yield",
+            Step::Watch => "watch",
             Step::Soak => "soak",
         }
     }
 
-    /// The steps of a move between two modes.
-    pub fn between(from: Mode, to: Mode) -> impl Iterator<Item = Step> {
-        Step::ALL.into_iter().filter(move |step| match step {
-            Step::Carry => from == Mode::Ipvs,
-            // ipvs and iptables modes share chains, so neither's can go before the other has synced.
-            Step::Remove => from == Mode::Nftables || to == Mode::Nftables,
+    /// The steps between two modes, or with one mode those of a restart. Only a move that is judged has a watch.
+    pub fn between(from: Mode, to: Mode, is_judged: bool) -> Vec<Step> {
+        use Step::*;
+        // ipvs and iptables modes share chains, so neither's can go before the other has synced.
+        let middle =
+            if from == Mode::Nftables || to == Mode::Nftables { [Remove, Sync] } else { [Sync, Remove] };
+        let mut steps =
+            [&[Prepare, Serve, Carry, Switch][..], &middle, &[Compare, Yield, Tidy, Watch]].concat();
+        steps.retain(|step| match step {
+            Carry => from == Mode::Ipvs && from != to,
+            Remove => from != to,
+            Watch => is_judged,
             _ => true,
-        })
+        });
+        steps
     }
 
     pub fn purpose(self, from: Mode, to: Mode) -> String {
@@ -70,6 +81,7 @@ impl Step {
             Step::Sync => format!("wait until {to} mode has synced"),
             Step::Compare => "compare the new routes with the old, and carry affinity over".to_owned(),
             Step::Tidy => "back up and remove all residue".to_owned(),
+            Step::Watch => "see that the node's real traffic is still answered".to_owned(),
             Step::Soak => format!("compare the signals of {to} mode with those of {from} mode"),
             Step::Yield => "remove the standby, and run the traffic probes".to_owned(),
         }

@@ -80,6 +80,10 @@ impl Pruning for Sampled {
             || catalogue::is_foreign(table, from, None)
     }
 
+    fn keeps_table(&self, table: &TableId) -> bool {
+        table.name != proxyshift_standby::WITNESS_TABLE
+    }
+
     fn keeps_server(&self, listener: Listener) -> bool {
         !self.servers_left_out.contains(&listener)
     }

@@ -144,12 +144,10 @@ impl<'a> Move<'a> {
     }
 
     fn serve(&self, stage: &Stage<'_>, maps: &Maps) -> Result<(), Error> {
-        let options = standby::Options {
-            masquerade_host: self.involves(Mode::Ipvs),
-            precedence: standby::Precedence::read(&self.copy.assessment),
-            ..Default::default()
-        };
-        Ok(stage.twin.enter(|_| standby::serve(maps, &options))?)
+        let options = standby::Options { masquerade_host: self.involves(Mode::Ipvs), ..Default::default() };
+        let precedence = standby::Precedence::read(&self.copy.assessment);
+        let routes = standby::Routes { maps: maps.clone(), precedence, ..Default::default() };
+        Ok(stage.twin.enter(|_| standby::Tables::write(&routes, options).map(drop))?)
     }
 
     /// Like nftables mode, the standby accepts nothing on Services' behalf. It only needs that mode's addresses.

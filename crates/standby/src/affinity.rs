@@ -12,7 +12,7 @@ use proxyshift_kernel::{
     ruleset::Value,
     xtables::recent,
 };
-use proxyshift_model::{Frontend, Mode};
+use proxyshift_model::{Frontend, Handling, Mode, PodTraffic, ServiceMap};
 
 use crate::{Error, Record};
 
@@ -63,6 +63,26 @@ pub fn merge(records: impl IntoIterator<Item = Record>) -> Vec<Record> {
     let latest: BTreeMap<_, _> =
         records.into_iter().map(|record| ((record.frontend, record.client), record)).collect();
     latest.into_values().collect()
+}
+
+/// One frontend's part of merged records.
+pub(crate) fn of<'a>(records: &'a [Record], frontend: &Frontend) -> &'a [Record] {
+    let rest = &records[records.partition_point(|record| record.frontend < *frontend)..];
+    &rest[..rest.partition_point(|record| record.frontend == *frontend)]
+}
+
+/// A record may stem from the Service's ClusterIP, and must not lead an outside client past a Local policy.
+pub(crate) fn may_stay(record: &Record, map: &ServiceMap, node_addresses: &BTreeSet<IpAddr>) -> bool {
+    let Some(route) = map.routes.get(&record.frontend).filter(|route| route.affinity.is_some()) else {
+        return false;
+    };
+    let is_pod = matches!(&map.pods, Some(PodTraffic::Sources(all)) if all.iter().any(|range| range.contains(&record.client)));
+    let handling = match &route.from_outside {
+        _ if node_addresses.contains(&record.client) => &route.from_host,
+        outside @ Handling::Forward { .. } if !is_pod => outside,
+        _ => &route.from_pod,
+    };
+    handling.backends().contains(&record.backend)
 }
 
 /// Says how many clients keep their backend. IPVS takes no templates from outside.

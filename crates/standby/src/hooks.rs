@@ -9,10 +9,11 @@ use proxyshift_kernel::{
     nftables::{Key, SetSpec, TableWriter},
     ruleset::{Action, Base, ChainKind, CtStates, Effect, Field, Hook, Lookup, Rule, Test, Value},
 };
-use proxyshift_model::{Family, Mode, NodePortAddresses, Protocol, ServiceMap};
+use proxyshift_model::{Family, Mode, NodePortAddresses, ServiceMap};
 
 use crate::{
-    Health, Kind, Options, Precedence,
+    Options, Precedence, health,
+    keys::{DESTINATION, Kind},
     precedence::{Pattern, SOURCE_NAT},
 };
 
@@ -24,12 +25,10 @@ pub(crate) fn write(
     table: &mut TableWriter<'_>,
     plane: Plane,
     map: &ServiceMap,
-    mark: u32,
+    precedence: Option<&Precedence>,
     options: &Options,
 ) -> Result<(), Error> {
-    let dispatch = |kind: Kind| {
-        Rule::doing(Action::VerdictMap(Lookup { set: kind.name("frontends"), key: kind.fields(None) }))
-    };
+    let dispatch = |kind: Kind| Rule::doing(Action::VerdictMap(kind.lookup("frontends", DESTINATION, &[])));
     let node_ports = match &map.node_port_addresses {
         NodePortAddresses::AllLocal { loopback: true } => {
             dispatch(Kind::NodePort).when(Test::DestinationIsLocal)
@@ -42,20 +41,14 @@ pub(crate) fn write(
         }
     };
     let services = [dispatch(Kind::Address), node_ports];
-    let health = options.health.as_ref().map(|health| redirect_health_checks(table, health));
-    table.chain(
-        "prerouting",
-        base(ChainKind::Nat, Hook::Prerouting, DESTINATION_NAT),
-        &services.iter().cloned().chain(health.into_iter().flatten()).collect::<Vec<_>>(),
-    )?;
+    table.chain("prerouting", base(ChainKind::Nat, Hook::Prerouting, DESTINATION_NAT), &services)?;
     table.chain("output", base(ChainKind::Nat, Hook::Output, DESTINATION_NAT), &services)?;
+    masquerade(table, masquerade_mark(map), precedence)?;
+    health::write(table, plane.family, &options.responders)?;
 
-    masquerade(table, map, mark, options.precedence.iter().find(|known| known.family == plane.family))?;
-
-    // In ipvs mode these addresses are local, and guarded on input by `drain`.
-    if plane.mode != Mode::Ipvs && !(map.closed_addresses.is_empty() && map.dropped_ranges.is_empty()) {
+    if closes_addresses(plane, map) {
         let new = |action| Rule::doing(action).when(Test::CtState(CtStates::NEW));
-        let closed = new(Action::Reject).when(destination_in(table, "cluster-ips", &map.closed_addresses));
+        let closed = new(Action::Reject).when(destination_in(table, "cluster-ips", &BTreeSet::new()));
         let rules: Vec<Rule> = [closed]
             .into_iter()
             .chain(map.dropped_ranges.iter().map(|range| new(Action::Drop).when(Test::Destination(*range))))
@@ -66,25 +59,42 @@ pub(crate) fn write(
     Ok(())
 }
 
-fn base(kind: ChainKind, hook: Hook, priority: i32) -> Option<Base> {
-    Some(Base { hook, priority, kind, drops_by_default: false })
+/// In ipvs mode these addresses are local, and guarded on input by `drain`.
+pub(crate) fn closes_addresses(plane: Plane, map: &ServiceMap) -> bool {
+    plane.mode != Mode::Ipvs && !(map.closed_addresses.is_empty() && map.dropped_ranges.is_empty())
 }
 
-/// Just ahead of where kube-proxy does, and just behind for the packets that a neighbour got to first.
-fn masquerade(
+pub(crate) fn close_addresses(
     table: &mut TableWriter<'_>,
-    map: &ServiceMap,
-    mark: u32,
-    precedence: Option<&Precedence>,
-) -> Result<(), Error> {
-    let hairpin = [Field::Source, Field::Destination];
-    table.set("hairpins", SetSpec { key: &hairpin, ..SetSpec::default() });
-    let backends: BTreeSet<IpAddr> =
-        map.routes.values().flat_map(|route| route.backends()).map(|backend| backend.ip()).collect();
+    before: &BTreeSet<IpAddr>,
+    now: &BTreeSet<IpAddr>,
+) {
+    let element = |&address| Key::default().address(address).to(Value::None);
+    table.remove_elements("cluster-ips", before.difference(now).map(element));
+    table.elements("cluster-ips", now.difference(before).map(element));
+}
+
+/// One whose backend has gone matches nothing, and may stay.
+pub(crate) fn add_hairpins(table: &mut TableWriter<'_>, backends: BTreeSet<IpAddr>) {
     table.elements(
         "hairpins",
         backends.into_iter().map(|address| Key::default().address(address).address(address).to(Value::None)),
     );
+}
+
+/// kube-proxy's default, for rules that show no other.
+pub(crate) fn masquerade_mark(map: &ServiceMap) -> u32 {
+    map.masquerade_mark.unwrap_or(1 << 14)
+}
+
+fn base(kind: ChainKind, hook: Hook, priority: i32) -> Option<Base> {
+    Some(Base::new(kind, hook, priority))
+}
+
+/// Just ahead of where kube-proxy does, and just behind for the packets that a neighbour got to first.
+fn masquerade(table: &mut TableWriter<'_>, mark: u32, precedence: Option<&Precedence>) -> Result<(), Error> {
+    let hairpin = [Field::Source, Field::Destination];
+    table.set("hairpins", SetSpec { key: &hairpin, ..SetSpec::default() });
     // Marked, so that the old rules masquerade it where it is left to them.
     let mark_hairpins = Rule {
         effects: vec![Effect::SetMark { keep: !mark, flip: mark }],
@@ -114,24 +124,6 @@ fn destination_in(table: &mut TableWriter<'_>, set: &str, addresses: &BTreeSet<I
     table.set(set, SetSpec { key: &[Field::Destination], ..SetSpec::default() });
     table.elements(set, addresses.iter().map(|&address| Key::default().address(address).to(Value::None)));
     Test::InSet(Lookup { set: set.to_owned(), key: vec![Field::Destination] })
-}
-
-/// A port on which any kube-proxy listens is left to it, so nothing has to notice when that changes.
-fn redirect_health_checks(table: &mut TableWriter<'_>, health: &Health) -> [Rule; 2] {
-    let key = [Field::Protocol, Field::DestinationPort];
-    table.set("health-ports", SetSpec { key: &key, ..SetSpec::default() });
-    table.elements(
-        "health-ports",
-        health.ports.iter().map(|&port| Key::default().protocol(Protocol::Tcp).port(port).to(Value::None)),
-    );
-    let check = |action| {
-        let to_port = Test::InSet(Lookup { set: "health-ports".into(), key: key.to_vec() });
-        Rule::doing(action)
-            .when(to_port)
-            .when(Test::DestinationIsLocal)
-            .when(Test::Protocol(Protocol::Tcp.number()))
-    };
-    [check(Action::Return).when(Test::HasSocket), check(Action::Redirect(Some(health.responder)))]
 }
 
 fn loopback(family: Family) -> IpNet {

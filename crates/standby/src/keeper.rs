@@ -1,52 +1,75 @@
-//! Writes the standby again if something flushes it, however long the handover's own step blocks.
+//! Keeps the standby current and in the kernel, however long the handover's own step blocks.
 
 use std::{
     sync::{
-        Arc,
-        mpsc::{self, RecvTimeoutError, Sender},
+        Arc, Mutex, MutexGuard, PoisonError,
+        mpsc::{self, Receiver, Sender},
     },
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use crate::{Error, Options, Routes, stuck};
+use proxyshift_model::ServiceEvent;
+
+use crate::{Error, Standby};
 
 const POLL: Duration = Duration::from_millis(100);
 
+#[derive(Clone, Default)]
+pub struct Shared(Arc<Mutex<Standby>>);
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, Standby> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// Writes nothing once it has been dropped.
 pub struct Keeper {
-    stop: Sender<()>,
-    thread: Option<JoinHandle<Result<(), Error>>>,
+    /// `None` stops it.
+    inbox: Sender<Option<ServiceEvent>>,
+    failures: Receiver<Error>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Keeper {
-    pub fn start(routes: Arc<Routes>, options: Options) -> std::io::Result<Keeper> {
-        let (stop, stopped) = mpsc::channel();
+    pub fn start(standby: Shared) -> std::io::Result<Keeper> {
+        let ((inbox, messages), (failed, failures)) = (mpsc::channel(), mpsc::sync_channel(1));
         let keep = move || {
-            while stopped.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-                if !routes.is_in_kernel()? {
-                    crate::serve(&routes.maps, &options)?;
-                    stuck::release_all(&routes)?;
+            loop {
+                let first = messages.recv_timeout(POLL);
+                let mut standby = standby.lock();
+                for message in first.into_iter().chain(messages.try_iter()) {
+                    let Some(event) = message else { return };
+                    standby.hear(event);
                 }
+                standby.catch_up().unwrap_or_else(|error| drop(failed.try_send(error)));
             }
-            Ok(())
         };
-        Ok(Keeper { stop, thread: Some(thread::Builder::new().name("keeper".into()).spawn(keep)?) })
+        Ok(Keeper {
+            inbox,
+            failures,
+            thread: Some(thread::Builder::new().name("keeper".into()).spawn(keep)?),
+        })
     }
 
-    /// Fails, once, if it has given up.
+    pub fn listener(&self) -> impl Fn(ServiceEvent) + use<> {
+        let inbox = self.inbox.clone();
+        move |event| drop(inbox.send(Some(event)))
+    }
+
+    /// Fails if a write has since the last call.
     pub fn check(&mut self) -> Result<(), Error> {
-        match self.thread.take_if(|thread| thread.is_finished()).map(JoinHandle::join) {
-            None => Ok(()),
-            Some(Ok(Err(error))) => Err(Error::Lost(Box::new(error))),
-            Some(_) => Err(Error::Unwatched),
+        if self.thread.take_if(|thread| thread.is_finished()).is_some() {
+            return Err(Error::Unwatched);
         }
+        self.failures.try_recv().map_or(Ok(()), |error| Err(Error::Lost(Box::new(error))))
     }
 }
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        let _ = self.stop.send(());
+        let _ = self.inbox.send(None);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

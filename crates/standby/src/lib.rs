@@ -6,22 +6,31 @@
 //! Every function acts in the calling thread's network namespace.
 
 pub mod affinity;
+mod api_view;
+mod counters;
 mod error;
+mod health;
 mod hooks;
 mod keeper;
+mod keys;
 mod options;
+mod placements;
 mod precedence;
 mod routes;
 mod shape;
+mod standby;
 #[cfg(test)]
 mod stored_tests;
-pub mod stuck;
+mod stuck;
 mod tables;
 
+pub use api_view::ApiView;
+pub use counters::{Counters, WITNESS_TABLE};
 pub use error::Error;
-pub use keeper::Keeper;
-use options::Kind;
-pub use options::{Health, Options, Record};
+pub use keeper::{Keeper, Shared};
+pub use keys::table_id;
+pub use options::{Options, Record};
 pub use precedence::Precedence;
 pub use routes::{HealthReply, Routes, decode_live, not_understood};
-pub use tables::{families, remove, remove_tables, serve, table_id};
+pub use standby::Standby;
+pub use tables::{Tables, families, remove, remove_tables};

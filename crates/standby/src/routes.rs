@@ -1,9 +1,6 @@
 //! What the standby serves: the old rules' routes, and what clients remember of them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
-};
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use proxyshift_dataplane::{Assessment, Plane, routes};
 use proxyshift_model::{Family, Frontend, Route, ServiceMap};
@@ -69,25 +66,6 @@ pub fn not_understood(decoded: &[(Plane, routes::Decoded)]) -> Option<String> {
 }
 
 impl Routes {
-    /// The clients of sticky frontends that conntrack still knows, which covers those whom the standby placed.
-    pub fn sticky_clients(&self, node_addresses: &BTreeSet<IpAddr>) -> Result<Vec<Record>, Error> {
-        let mut records = BTreeMap::new();
-        if self.routes().any(|(_, route)| route.affinity.is_some()) {
-            proxyshift_kernel::conntrack::for_each(|flow| {
-                let destination = flow.original.destination;
-                if let Some(frontend) =
-                    self.frontend_at(destination, flow.protocol, node_addresses.contains(&destination.ip()))
-                    && flow.is_diverted()
-                    && self.route(&frontend).is_some_and(|route| route.affinity.is_some())
-                {
-                    let client = flow.original.source.ip();
-                    records.insert((frontend, client), Record { frontend, client, backend: flow.backend() });
-                }
-            })?;
-        }
-        Ok(records.into_values().collect())
-    }
-
     /// A rule is never guessed at: a standby without it might let in what it keeps out.
     pub fn read(assessment: &mut Assessment) -> Result<Routes, Error> {
         let decoded = decode_live(assessment)?;
@@ -123,12 +101,6 @@ impl Routes {
         self.maps.iter().map(|(plane, _)| plane.family).collect()
     }
 
-    /// False once something has flushed the standby.
-    pub fn is_in_kernel(&self) -> Result<bool, Error> {
-        let present = crate::families()?;
-        Ok(self.families().iter().all(|family| present.contains(family)))
-    }
-
     pub fn health_ports(&self) -> BTreeSet<u16> {
         self.health.iter().map(|answer| answer.listener.port()).collect()
     }
@@ -162,57 +134,66 @@ impl Routes {
             .find(|frontend| map.routes.contains_key(frontend))
     }
 
-    /// Services do not go by the half, so that is taken for a wipe: `next` gets those frontends
-    /// back, and keeps its other changes. Says whether it did.
-    pub fn undo_mass_deletion(&self, next: &mut Routes) -> bool {
-        let lost = self.routes().filter(|(frontend, _)| next.route(frontend).is_none()).count();
-        if !(next.maps.is_empty() || (lost > 3 && lost * 2 > self.frontends())) {
-            return false;
-        }
-        for (plane, old) in &self.maps {
-            match next.maps.iter_mut().find(|(other, _)| other.family == plane.family) {
-                Some((_, new)) => old.routes.iter().for_each(|(frontend, route)| {
-                    _ = new.routes.entry(*frontend).or_insert_with(|| route.clone())
-                }),
-                None => next.maps.push((*plane, old.clone())),
-            }
-        }
-        lost > 0
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proxyshift_model::{Backend, Handling, Mode, Protocol};
-
-    use super::*;
-
-    fn copy(ports: std::ops::Range<u16>, handling: Handling) -> Routes {
-        let route = Route {
-            from_pod: handling.clone(),
-            from_host: handling.clone(),
-            from_outside: handling,
-            allowed_sources: None,
-            affinity: None,
+    /// Only in a family that it has.
+    pub(crate) fn set(&mut self, frontend: Frontend, route: Option<Route>) {
+        let Some((_, map)) = self.maps.iter_mut().find(|(plane, _)| plane.family == frontend.family()) else {
+            return;
         };
-        let routes = ports
-            .map(|port| (Frontend::at(([10, 96, 0, 1], port).into(), Protocol::Tcp), route.clone()))
-            .collect();
-        let plane = Plane { mode: Mode::Iptables, backend: Backend::Nft, family: Family::V4 };
-        Routes { maps: vec![(plane, ServiceMap { routes, ..ServiceMap::default() })], ..Routes::default() }
+        match route {
+            Some(route) => map.routes.insert(frontend, route),
+            None => map.routes.remove(&frontend),
+        };
     }
 
-    #[test]
-    fn a_mass_deletion_is_undone_but_what_remains_is_followed() {
-        let old = copy(0..10, Handling::Reject);
-        for (remaining, kept) in [(6, 6), (5, 5), (4, 10)] {
-            let mut next = copy(0..remaining, Handling::Drop);
-            assert_eq!(old.undo_mass_deletion(&mut next), kept != remaining);
-            assert_eq!(next.frontends(), usize::from(kept));
-            assert_eq!(
-                next.routes().filter(|(_, route)| route.from_pod == Handling::Drop).count(),
-                usize::from(remaining)
-            );
+    /// Whether the two have the same base chains, and differ only in elements.
+    pub(crate) fn has_the_frame_of(&self, other: &Routes) -> bool {
+        let frames = |routes: &Routes| {
+            let frame = |(plane, map): &(Plane, ServiceMap)| {
+                let ServiceMap { pods, masquerade_mark, node_port_addresses, dropped_ranges, .. } = map;
+                (
+                    *plane,
+                    pods.clone(),
+                    *masquerade_mark,
+                    node_port_addresses.clone(),
+                    dropped_ranges.clone(),
+                    map.closed_addresses.is_empty(),
+                )
+            };
+            Vec::from_iter(routes.maps.iter().map(frame))
+        };
+        self.precedence == other.precedence && frames(self) == frames(other)
+    }
+
+    /// Gives `next`, a reading of the same kube-proxy's rules, the frontends back that something else has
+    /// wiped. However many Services are deleted, kube-proxy leaves its rules whole. Says whether it did.
+    pub fn undo_wipe(&self, next: &mut Routes, assessment: &Assessment) -> bool {
+        let (mut has_undone, is_all_gone) = (false, next.maps.is_empty());
+        for (plane, old) in &self.maps {
+            let mut gone = old.routes.keys().filter(|frontend| next.route(frontend).is_none()).peekable();
+            if gone.peek().is_none() {
+                continue;
+            }
+            let left = BTreeSet::from_iter(next.routes().filter_map(|(frontend, _)| frontend.ip()));
+            let listed = routes::cluster_ips(assessment, *plane);
+            let is_still_listed = gone
+                .filter_map(|frontend| frontend.ip())
+                .any(|address| listed.contains(&address) && !left.contains(&address));
+            match next.maps.iter_mut().find(|(other, _)| other.family == plane.family) {
+                Some((_, new)) if is_still_listed => {
+                    new.routes =
+                        old.routes.clone().into_iter().chain(std::mem::take(&mut new.routes)).collect()
+                }
+                None if is_still_listed
+                    || is_all_gone
+                    || !routes::decode(assessment, *plane, &|_| false).not_understood.is_empty() =>
+                {
+                    next.maps.push((*plane, old.clone()))
+                }
+                _ => continue,
+            }
+            has_undone = true;
         }
+        next.maps.sort_by_key(|(plane, _)| plane.family);
+        has_undone
     }
 }

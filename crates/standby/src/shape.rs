@@ -2,17 +2,17 @@
 
 use std::net::SocketAddr;
 
-use proxyshift_kernel::ruleset::{Action, Effect, Field, Interface, Lookup, Rule, Test};
+use proxyshift_kernel::ruleset::{Action, Effect, Field, Interface, Rule, Test};
 use proxyshift_model::{Client, Handling, PodTraffic, Route};
 
-use crate::Kind;
+use crate::keys::{DESTINATION, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape {
     /// In the order of [`Client::ALL`].
     picks: [Pick; 3],
-    restricted: bool,
-    sticky: bool,
+    pub restricted: bool,
+    pub sticky: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,6 @@ enum Pick {
         first: u32,
         count: u32,
         masquerade: bool,
-        remembered: bool,
     },
     Reject,
     Drop,
@@ -45,7 +44,6 @@ impl Shape {
                     first: first as u32,
                     count: backends.len() as u32,
                     masquerade: *masquerade || (masquerade_host && client == Client::Host),
-                    remembered: route.affinity.is_some() && backends == remembered_backends(route),
                 }
             }
             Handling::Drop => Pick::Drop,
@@ -57,13 +55,8 @@ impl Shape {
         )
     }
 
-    /// Whether a client that was at this backend may stay there.
-    pub fn may_remember(route: &Route, backend: SocketAddr) -> bool {
-        route.affinity.is_some() && remembered_backends(route).contains(&backend)
-    }
-
     pub fn rules(&self, kind: Kind, pods: Option<&PodTraffic>, mark: u32) -> Vec<Rule> {
-        let look_up = |role, last| Lookup { set: kind.name(role), key: kind.fields(Some(last)) };
+        let look_up = |role, last| kind.lookup(role, DESTINATION, &[last]);
         let mut rules = Vec::new();
         if self.restricted {
             rules.push(Rule::doing(Action::Drop).unless(Test::InSet(look_up("allowed", Field::Source))));
@@ -81,17 +74,17 @@ impl Shape {
             match pick {
                 Pick::Reject => rules.push(rule(Action::Reject)),
                 Pick::Drop => rules.push(rule(Action::Drop)),
-                Pick::Forward { first, count, masquerade, remembered } => {
+                Pick::Forward { first, count, masquerade } => {
                     let choice = if self.sticky {
                         Field::SourceHash { count, first }
                     } else {
                         Field::Number { count, first }
                     };
-                    // A lookup that finds nothing goes on to the next rule.
-                    let lookups = remembered
-                        .then(|| look_up("clients", Field::Source))
-                        .into_iter()
-                        .chain([look_up("endpoints", choice)]);
+                    // A lookup that finds nothing goes on to the next rule. One that coincides with a change of
+                    // its element can, before Linux 6.17, so it is made twice.
+                    let remembered = self.sticky.then(|| look_up("clients", Field::Source));
+                    let lookups =
+                        remembered.into_iter().chain([choice; 2].map(|choice| look_up("endpoints", choice)));
                     let effects =
                         Vec::from_iter(masquerade.then_some(Effect::SetMark { keep: !mark, flip: mark }));
                     rules.extend(
@@ -103,15 +96,6 @@ impl Shape {
         }
         rules
     }
-}
-
-/// Under a Local policy, only outside clients are remembered: a record must never lead one to another node.
-fn remembered_backends(route: &Route) -> &[SocketAddr] {
-    [&route.from_outside, &route.from_pod]
-        .into_iter()
-        .map(Handling::backends)
-        .find(|backends| !backends.is_empty())
-        .unwrap_or_default()
 }
 
 fn pod_tests(pods: Option<&PodTraffic>) -> Vec<Test> {

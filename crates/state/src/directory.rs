@@ -33,14 +33,27 @@ impl StateDir {
 
     /// Takes the node's one lock, or fails at once with [`Error::Busy`].
     pub fn lock(&self) -> Result<Lock, Error> {
-        self.prepare()?;
-        let path = self.path("lock");
-        let file = private_file().truncate(false).open(&path).map_err(Error::io("open", &path))?;
+        self.lock_named("lock")
+    }
+
+    /// The same for another lock.
+    pub fn lock_named(&self, name: &str) -> Result<Lock, Error> {
+        let (file, path) = (self.open_lock(name)?, self.path(name));
         match file.try_lock() {
             Ok(()) => Ok(Lock { _file: file }),
             Err(TryLockError::WouldBlock) => Err(Error::Busy(path)),
             Err(TryLockError::Error(cause)) => Err(Error::io("lock", path)(cause)),
         }
+    }
+
+    pub fn await_lock(&self, name: &str) -> Result<Lock, Error> {
+        let file = self.open_lock(name)?;
+        file.lock().map(|()| Lock { _file: file }).map_err(Error::io("lock", self.path(name)))
+    }
+
+    fn open_lock(&self, name: &str) -> Result<File, Error> {
+        self.prepare()?;
+        private_file().truncate(false).open(self.path(name)).map_err(Error::io("open", self.path(name)))
     }
 
     pub fn write<D: Document>(&self, name: &str, document: &D) -> Result<(), Error> {

@@ -14,13 +14,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  # Listed, never watched: for verify, and when a handover finds a difference.
+  # Listed for verify, and watched only during a handover, whose standby follows them.
   - apiGroups: [""]
     resources: [services]
-    verbs: [list]
+    verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
-    verbs: [list]
+    verbs: [list, watch]
   # For the rehearsal: nftables mode drops what goes to an unallocated address of these ranges.
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]

@@ -12,7 +12,7 @@ use super::{
     cost::Cost,
     stage::{REFUSING, Rules, Stage},
 };
-use crate::eventually_within;
+use crate::{Signal, eventually, eventually_within};
 
 const CONNECTIONS: u32 = 20_000;
 const RUNS: usize = 15;
@@ -33,7 +33,12 @@ pub(super) fn compare(stage: &Stage) {
         assert!(armed.is_running(), "{}{}", armed.stdout(), armed.stderr());
         armed.stdout().contains("The node is armed")
     });
+    // Stopped, it does not write the standby again.
+    armed.signal(Signal::SIGSTOP);
+    node.sh("nft delete table ip proxyshift");
+    row("those, and the witness");
     armed.kill();
+    eventually("the guard serves", || node.sh("nft list tables").contains("ip proxyshift\n"));
     row("the standby, in front of those");
     // Dormant, not deleted: a large kube-proxy takes minutes to write it again.
     node.sh("nft 'add table ip kube-proxy { flags dormant; }'");

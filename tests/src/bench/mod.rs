@@ -9,6 +9,7 @@ mod flow_client;
 mod handover;
 mod ipvs_flows;
 mod ipvs_inspect;
+mod live;
 mod stage;
 mod tools;
 
@@ -42,6 +43,14 @@ enum Part {
     Check,
     /// Connections lost between iptables and nftables modes
     Handover,
+    /// The same while pods are replaced, and kube-proxy is away for 30 s
+    Rolling,
+    /// 100,000 connections through handovers, while pods are replaced
+    Endurance,
+    /// How soon an endpoint's change reaches the standby
+    Follow,
+    /// How soon the standby steps aside, and how soon a fault of real traffic turns the node back
+    Reaction,
     /// Connections lost in leaving ipvs mode
     Ipvs,
     /// inspect in ipvs mode
@@ -52,7 +61,7 @@ enum Part {
     CarryOne,
     /// The cost of arming a node
     Standby,
-    /// A new connection's cost through the standby
+    /// A new connection's cost through the standby, and with the witness
     Connections,
     /// The agent beside node_exporter, for four minutes or more
     Idle,
@@ -76,6 +85,10 @@ impl Bench {
                     Part::Tools => tools::compare(&stage, runs),
                     Part::Check => check::measure(&stage, runs),
                     Part::Handover => handover::compare(&stage),
+                    Part::Rolling => live::rolling(&stage),
+                    Part::Endurance => live::endurance(&stage),
+                    Part::Follow => live::follow(&stage),
+                    Part::Reaction => live::reaction(&stage, runs),
                     Part::Standby => handover::standby(&stage, runs),
                     Part::Connections => connections::compare(&stage),
                     Part::Idle => agent::idle(&stage),

@@ -1,6 +1,7 @@
 use std::{
     io::{self, Read, Write},
-    net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -22,38 +23,59 @@ impl Host {
     }
 }
 
-/// Binds each address by itself, so that a datagram's answer comes from the address that it was sent to.
 pub fn echo(name: &str, addresses: &[IpAddr]) -> Result<()> {
-    let bind = |&address: &IpAddr| {
-        let listener = TcpListener::bind((address, TCP_PORT))?;
-        SockRef::from(&listener).listen(4096)?;
-        Ok((listener, UdpSocket::bind((address, UDP_PORT))?))
-    };
-    let sockets = addresses.iter().map(bind).collect::<Result<Vec<_>>>()?;
+    let _servers = addresses.iter().map(|&address| Echo::start(name, address)).collect::<Result<Vec<_>>>()?;
     println!("{READY}");
-    let answer = &|peer: SocketAddr| format!("{name} {}\n", peer.ip().to_canonical());
-    thread::scope(|scope| {
-        for (listener, datagrams) in &sockets {
-            scope.spawn(move || {
-                loop {
-                    if let Ok((stream, peer)) = listener.accept() {
-                        thread::spawn({
-                            let answer = answer(peer);
-                            move || converse(stream, answer.as_bytes())
-                        });
+    loop {
+        thread::park();
+    }
+}
+
+/// Takes no new connection and no datagram once it is dropped.
+pub(crate) struct Echo(Arc<(TcpListener, UdpSocket)>);
+
+impl Echo {
+    /// Binds one address, so that a datagram's answer comes from the address that it was sent to.
+    pub fn start(name: &str, address: IpAddr) -> Result<Echo> {
+        let own = Arc::new((TcpListener::bind((address, TCP_PORT))?, UdpSocket::bind((address, UDP_PORT))?));
+        SockRef::from(&own.0).listen(4096)?;
+        let name = name.to_owned();
+        let answer = move |peer: SocketAddr| format!("{name} {}\n", peer.ip().to_canonical());
+        let (sockets, answer_datagram) = (own.clone(), answer.clone());
+        thread::spawn(move || {
+            let mut question = [0; 64];
+            // After a shutdown there is no sender.
+            while let Some(peer) =
+                SockRef::from(&sockets.1).peek_sender().ok().and_then(|peer| peer.as_socket())
+            {
+                let _ = sockets
+                    .1
+                    .recv(&mut question)
+                    .and_then(|_| sockets.1.send_to(answer_datagram(peer).as_bytes(), peer));
+            }
+        });
+        let sockets = own.clone();
+        thread::spawn(move || {
+            loop {
+                match sockets.0.accept() {
+                    Ok((stream, peer)) => {
+                        let answer = answer(peer);
+                        thread::spawn(move || converse(stream, answer.as_bytes()));
                     }
+                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+                    Err(_) => {}
                 }
-            });
-            scope.spawn(move || {
-                loop {
-                    if let Ok((_, peer)) = datagrams.recv_from(&mut [0; 64]) {
-                        let _ = datagrams.send_to(answer(peer).as_bytes(), peer);
-                    }
-                }
-            });
-        }
-    });
-    Ok(())
+            }
+        });
+        Ok(Echo(own))
+    }
+}
+
+impl Drop for Echo {
+    fn drop(&mut self) {
+        let _ = [SockRef::from(&self.0.0), SockRef::from(&self.0.1)]
+            .map(|socket| socket.shutdown(Shutdown::Read));
+    }
 }
 
 fn converse(mut stream: TcpStream, answer: &[u8]) -> io::Result<()> {

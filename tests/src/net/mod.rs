@@ -1,11 +1,13 @@
 //! The echo server and its two clients. A server answers whatever arrives with `NAME SOURCE\n`.
 
 mod ask;
+mod deployment;
 mod echo;
 mod generator;
 mod traffic;
 
 pub use ask::{Question, Reply, tcp, udp};
+pub use deployment::{Deployment, RunningDeployment, deploy};
 pub use echo::echo;
 pub use generator::generate;
 pub use traffic::{RunningTraffic, Traffic, TrafficReport};

@@ -129,7 +129,7 @@ fn a_flushed_ruleset_a_restart_by_someone_else_and_a_held_xtables_lock_break_no_
     holder.kill();
     migration.wait().success();
     assert_settled(&lab, "nftables");
-    clients.lost_at_most_datagrams(0);
+    clients.lost_nothing_but_time();
 }
 
 #[test]

@@ -63,31 +63,25 @@ impl Clients {
     #[track_caller]
     pub fn lost_nothing(mut self) {
         let syns = self.repeated_syns.take();
-        self.lost_at_most_datagrams(0);
+        self.lost_nothing_but_time();
         if let Some((pod, before)) = syns {
             assert_eq!(repeated_syns(&pod), before, "a handshake had to wait");
         }
     }
 
-    /// For a flow that is held while it leaves IPVS, or a standby that is flushed. A handshake may wait.
+    /// For a standby that is flushed. A handshake may wait.
     #[track_caller]
-    pub fn lost_at_most_datagrams(self, most: u32) {
+    pub fn lost_nothing_but_time(self) {
         let reports: Vec<_> =
             self.running.into_iter().map(|(name, traffic)| (name, traffic.stop())).collect();
         let is_whole = |report: &TrafficReport| {
             report.new > 0
                 && report.established > 0
-                && report.new_failed + report.broken == 0
-                && report.udp_lost <= most
+                && report.new_failed + report.broken + report.udp_lost == 0
                 && report.udp_backends == usize::from(report.udp_sent > 0)
         };
         assert!(reports.iter().all(|(_, report)| is_whole(report)), "{reports:#?}");
     }
-}
-
-/// The most datagrams that fit the reported hold. The host's `send` fails at once, so it keeps its pace.
-fn sent_while_held(report: &Value) -> u32 {
-    (report["longest_hold_seconds"].as_f64().unwrap() / Traffic::TICK.as_secs_f64()) as u32 + 1
 }
 
 /// Nothing of ours is left, no residue, and kube-proxy serves in `mode`.
@@ -204,12 +198,12 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
         lab.proxyshift(&format!("rollback --exec '{exec}'")).success().says("may change backend").stdout
     );
     assert_settled(&lab, "ipvs");
-    clients.lost_at_most_datagrams(sent_while_held(&report));
+    clients.lost_nothing();
 
     let clients = Clients::start(&lab);
     let output = lab.proxyshift(&format!("migrate --to iptables --exec '{exec}' -o json")).success();
     println!("{}", output.stderr);
-    clients.lost_at_most_datagrams(sent_while_held(&output.json()));
+    clients.lost_nothing();
     eventually("the host's addresses to drain", || {
         lab.proxyshift("cleanup --apply").code == 0 && !lab.sh("nft list tables").contains("proxyshift")
     });

@@ -63,7 +63,7 @@ pub fn decode(node: &Host, mode: &str) -> Decoded {
     Decoded { routes, map: planes.iter().find(|plane| plane["family"] == "IPv4").unwrap()["map"].clone() }
 }
 
-fn captured(capture: Capture, mode: &str) -> Routes {
+pub fn captured(capture: Capture, mode: &str) -> Routes {
     let node = Sandbox::new();
     node.load(capture);
     decode(&node, mode).routes
@@ -205,6 +205,25 @@ fn the_inline_layout_of_later_releases_gives_the_same_routes() {
     let routes = decode(&node, "nftables").routes;
     assert_eq!(routes.len(), 16, "{routes:#?}");
     routes.iter().for_each(|(frontend, route)| assert_eq!(*route, expected[frontend], "{frontend}"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_layout_with_one_map_of_all_endpoints_is_decoded() {
+    let node = Sandbox::new();
+    node.sh("nft -f \"$FIXTURES/inline-dnat.nft\"");
+    let before = decode(&node, "nftables").routes;
+    node.sh("nft -f \"$FIXTURES/shared-endpoints.nft\"");
+    assert_eq!(
+        changes(&before, &decode(&node, "nftables").routes),
+        [
+            "10.96.0.30:80/tcp ab | ab masq | ab masq",
+            "10.96.0.31:53/udp br | br masq | br masq",
+            "10.96.0.32:80/tcp r | r masq | r masq"
+        ]
+    );
+    node.sh("nft delete element ip kube-proxy endpoints '{ 10.96.0.30 . tcp . 80 . 1 }'");
+    node.proxyshift("routes").exits(3).says("dispatch-2");
 }
 
 #[test]

@@ -100,7 +100,9 @@ impl Queue<'_> {
             return Some(Try::Done(withdrawn()));
         }
         let soak = match status.soak.as_deref().map(proxyshift_model::period).transpose() {
-            Err(problem) if request.action == Action::Migrate && earlier.is_none() => {
+            Err(problem)
+                if matches!(request.action, Action::Migrate | Action::Restart) && earlier.is_none() =>
+            {
                 let message = format!("{} is no duration such as 10m: {problem}", keys::SOAK_ANNOTATION);
                 return Some(Try::Done(ended(Phase::Rejected, message)));
             }
@@ -119,6 +121,7 @@ impl Queue<'_> {
         };
         let request = match request.action {
             Action::Abort => handover::Request::Abort { interrupted: self.interrupted.take() },
+            Action::Restart => handover::Request::Restart,
             Action::Rollback => handover::Request::Rollback,
             _ => handover::Request::Migrate(request.mode.unwrap_or(Mode::Nftables)),
         };

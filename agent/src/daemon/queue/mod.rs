@@ -16,7 +16,7 @@ use super::{
     ledger::{Ledger, same_request},
     runner::Runner,
 };
-use crate::requests::{self, Context, Outcome, Try, Waivers, ended, handover::is_handover};
+use crate::requests::{self, Context, Outcome, Try, Waivers, ended};
 
 const FILE: &str = "requests";
 const MOST_WAITING: usize = 16;
@@ -157,7 +157,7 @@ impl<'a> Queue<'a> {
                 Phase::Blocked,
                 format!("The agent runs with --observe-only, so it refuses {}.", request.action),
             )),
-            Ok(request) if is_handover(request.action) => {
+            Ok(request) if request.action.is_handover() => {
                 match self.hand_over(&status, request, room, runner) {
                     Some(attempt) => attempt,
                     None => return false,

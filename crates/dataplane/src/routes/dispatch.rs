@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use proxyshift_kernel::{
     Snapshot,
+    nftables::KeyReader,
     ruleset::{Action, ChainKind, CtStates, Element, Field, Hook, Lookup, Match, Rule, Table, Test, Value},
 };
 use proxyshift_model::{Family, Frontend, FrontendAddress, Mode, NodePortAddresses, Protocol};
@@ -167,7 +168,9 @@ impl<'a> Dispatch<'a> {
 
     fn add(&mut self, table: &Table, frontend: Frontend, entry: Entry<'a>, stage: Stage) -> Option<()> {
         let is_usual = match (stage, entry.action) {
-            (Stage::Translating, action) => catalogue::is_per_service(&table.id, action.chain()?),
+            (Stage::Translating, action) => {
+                catalogue::is_per_service(&table.id, action.chain()?) || shapes::is_shared(action.chain()?)
+            }
             (_, Action::Goto(target)) => target == "reject-chain" || target.starts_with("firewall-"),
             (_, action) => matches!(action, Action::Drop | Action::Reject),
         };
@@ -251,25 +254,14 @@ fn frontend_of_rule(family: Family, rule: &Rule) -> Option<Frontend> {
 }
 
 fn frontend_of_element(family: Family, lookup: &Lookup, element: &Element) -> Option<Frontend> {
-    let (address, rest) = match lookup.key[..] {
-        [Field::Protocol, Field::DestinationPort] => (FrontendAddress::NodePort(family), &element.key[..]),
+    let mut key = KeyReader(&element.key);
+    let address = match lookup.key[..] {
+        [Field::Protocol, Field::DestinationPort] => FrontendAddress::NodePort(family),
         [Field::Destination, Field::Protocol, Field::DestinationPort] => {
-            let (address, rest) = split_address(family, &element.key)?;
-            (FrontendAddress::Ip(address), rest)
+            FrontendAddress::Ip(key.address(family)?)
         }
         _ => return None,
     };
-    let (&[protocol, _, _, _, high, low, _, _], None) = (rest, &element.key_end) else { return None };
-    Some(Frontend {
-        address,
-        protocol: Protocol::from_number(protocol)?,
-        port: u16::from_be_bytes([high, low]),
-    })
-}
-
-pub(super) fn split_address(family: Family, bytes: &[u8]) -> Option<(IpAddr, &[u8])> {
-    match family {
-        Family::V4 => bytes.split_first_chunk::<4>().map(|(address, rest)| (IpAddr::from(*address), rest)),
-        Family::V6 => bytes.split_first_chunk::<16>().map(|(address, rest)| (IpAddr::from(*address), rest)),
-    }
+    let frontend = Frontend { address, protocol: key.protocol()?, port: key.port()? };
+    (key.0.is_empty() && element.key_end.is_none()).then_some(frontend)
 }

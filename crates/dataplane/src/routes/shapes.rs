@@ -11,6 +11,11 @@ fn is_any(chain: &str, prefixes: [&str; 2]) -> bool {
     prefixes.iter().any(|prefix| chain.starts_with(prefix))
 }
 
+/// In the layout proposed for 1.38, all ClusterIPs with N endpoints share the chain `dispatch-N`.
+pub(super) fn is_shared(chain: &str) -> bool {
+    chain.strip_prefix("dispatch-").is_some_and(|count| count.parse::<u32>().is_ok())
+}
+
 pub(super) fn effects(rule: &Rule) -> impl Iterator<Item = &Effect> {
     rule.effects.iter().filter(|effect| !matches!(effect, Effect::Observe | Effect::Nfacct(_)))
 }

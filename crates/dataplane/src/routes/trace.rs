@@ -8,16 +8,12 @@ use std::{
 use ipnet::IpNet;
 use proxyshift_kernel::{
     Snapshot,
-    ruleset::{Action, CtStates, Effect, Field, Interface, Lookup, Match, Rule, Set, Table, Test, Value},
+    nftables::{Key, KeyReader},
+    ruleset::{Action, CtStates, Effect, Field, Interface, Lookup, Match, Rule, Table, Test, Value},
 };
 use proxyshift_model::{Client, Frontend, Handling, PodTraffic, printable};
 
-use super::{
-    Decoded,
-    clients::Clients,
-    dispatch::{Entry, split_address},
-    shapes,
-};
+use super::{Decoded, clients::Clients, dispatch::Entry, shapes};
 use crate::ipvs_sets::IpvsSets;
 
 /// What the rules did to one frontend's packets.
@@ -53,6 +49,7 @@ pub(super) struct Tracer<'a> {
     snapshot: &'a Snapshot,
     ipsets: IpvsSets,
     address_sets: HashMap<&'a str, HashSet<IpAddr>>,
+    shared_maps: HashMap<&'a str, HashMap<&'a [u8], &'a Value>>,
 }
 
 /// One frontend on its way.
@@ -85,7 +82,13 @@ struct Admitted {
 
 impl<'a> Tracer<'a> {
     pub fn new(snapshot: &'a Snapshot, decoded: Decoded) -> Tracer<'a> {
-        Tracer { decoded, snapshot, ipsets: IpvsSets::new(snapshot), address_sets: HashMap::new() }
+        Tracer {
+            decoded,
+            snapshot,
+            ipsets: IpvsSets::new(snapshot),
+            address_sets: HashMap::new(),
+            shared_maps: HashMap::new(),
+        }
     }
 
     pub fn trace(
@@ -177,6 +180,7 @@ impl<'a> Tracer<'a> {
                 }
                 Effect::Remember(list) => trip.remembered_in = Some(list),
                 Effect::Nfacct(_) | Effect::Observe => {}
+                Effect::SetConnmark if shapes::is_shared(entry.chain) => {}
                 _ => return None,
             }
         }
@@ -203,21 +207,24 @@ impl<'a> Tracer<'a> {
                 );
             }
             Action::VerdictMap(lookup) | Action::DnatMap(lookup) => {
-                for element in random_choices(trip.table, lookup)?.elements() {
-                    match &element.value {
+                for choice in self.random_choices(trip, lookup)? {
+                    match choice {
                         Value::Verdict(Action::Goto(target)) => {
                             (self.enter(trip, target, clients) == Clients::NONE).then_some(())?
                         }
                         Value::Data(value) => {
-                            let (address, rest) = split_address(trip.frontend.family(), value)?;
-                            let port = u16::from_be_bytes(*rest.first_chunk()?);
-                            trip.outcome.backends.push((SocketAddr::new(address, port), clients));
+                            let mut value = KeyReader(value);
+                            let backend =
+                                SocketAddr::new(value.address(trip.frontend.family())?, value.port()?);
+                            trip.outcome.backends.push((backend, clients));
                         }
                         _ => return None,
                     }
                 }
             }
-            Action::Redirect(_) | Action::Masquerade | Action::Snat | Action::Unknown(_) => return None,
+            Action::Redirect | Action::Queue(_) | Action::Masquerade | Action::Snat | Action::Unknown(_) => {
+                return None;
+            }
         }
         Some(onward)
     }
@@ -276,13 +283,8 @@ impl<'a> Tracer<'a> {
             Test::InSet(lookup) if lookup.key == [Field::Destination] => {
                 let set =
                     table.sets.get(&lookup.set).filter(|set| !set.intervals && set.elements.is_some())?;
-                let addresses = || {
-                    set.elements().iter().filter_map(|element| split_address(frontend.family(), &element.key))
-                };
-                let members = self
-                    .address_sets
-                    .entry(&lookup.set)
-                    .or_insert_with(|| addresses().map(|(address, _)| address).collect());
+                let addresses = || set.elements().iter().filter_map(|element| element.address()).collect();
+                let members = self.address_sets.entry(&lookup.set).or_insert_with(addresses);
                 Clients::when(address.is_some_and(|address| members.contains(&address)))
             }
             Test::IpSet { index, sources, .. } => {
@@ -298,15 +300,22 @@ impl<'a> Tracer<'a> {
     fn pods_are(&mut self, test: PodTraffic) -> Option<Clients> {
         (*self.decoded.map.pods.get_or_insert_with(|| test.clone()) == test).then_some(Clients::POD)
     }
-}
 
-/// The map behind `numgen random mod N`, if it has exactly N choices.
-fn random_choices<'a>(table: &'a Table, lookup: &Lookup) -> Option<&'a Set> {
-    let [Field::Number { count, first }] = lookup.key[..] else { return None };
-    let is_drawn =
-        |key: &[u8]| key.try_into().is_ok_and(|key| u32::from_ne_bytes(key).wrapping_sub(first) < count);
-    let set = table.sets.get(&lookup.set).filter(|set| set.elements().len() == count as usize)?;
-    set.elements().iter().all(|element| is_drawn(&element.key)).then_some(set)
+    /// What a map gives for `numgen random mod N`, if it has each of the N choices.
+    fn random_choices(&mut self, trip: &Trip<'a>, lookup: &'a Lookup) -> Option<Vec<&'a Value>> {
+        let (frontend, elements) = (trip.frontend, trip.table.sets.get(&lookup.set)?.elements());
+        let by_key = || elements.iter().map(|element| (&element.key[..], &element.value)).collect();
+        let [ref fields @ .., Field::Number { count, first: 0 }] = lookup.key[..] else { return None };
+        let (map, prefix): (&HashMap<_, _>, _) = match fields {
+            [] if elements.len() == count as usize => (&by_key(), Key::default()),
+            [Field::Destination, Field::Protocol, Field::DestinationPort] => (
+                self.shared_maps.entry(&lookup.set).or_insert_with(by_key),
+                Key::default().address(frontend.ip()?).protocol(frontend.protocol).port(frontend.port),
+            ),
+            _ => return None,
+        };
+        (0..count).map(|index| map.get(&prefix.clone().number(index).bytes()[..]).copied()).collect()
+    }
 }
 
 /// An endpoint's chain marks the packets that the endpoint itself sent.

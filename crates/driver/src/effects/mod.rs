@@ -3,13 +3,11 @@
 mod observe;
 mod rules;
 mod standby;
+mod witness;
 
 use std::{
     cell::OnceCell,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -24,12 +22,10 @@ use proxyshift_conformance::Target;
 use proxyshift_handover::{Effect, Event, Fact, Failure, Input, Now, Options, Outcome, Request, State, step};
 use proxyshift_kube_proxy::ProxyWatch;
 use proxyshift_model::{Observation, ProbeResult};
-use proxyshift_standby::{Keeper, Routes};
 use proxyshift_state::Lock;
 
 use crate::{
     Error, Host, Probes, foreign_servers,
-    health::Responder,
     measure::Meter,
     records::{self, Stored},
     switch::{Slot, Switch},
@@ -56,12 +52,8 @@ struct Held {
     inputs: Vec<Input>,
     has_told_of_abort: bool,
     observation: Option<Observation>,
-    /// `None` if the journal's are lost.
-    routes: Option<Arc<Routes>>,
-    /// While the standby should be there.
-    keeper: Option<Keeper>,
-    with_ipvs: bool,
-    responder: Option<Responder>,
+    copy: standby::Copy,
+    witness: Option<witness::Watching>,
     guard: Option<foreign_servers::Guard>,
     /// Looked up once, so that later probes need no API.
     probes: OnceCell<Probes>,
@@ -127,7 +119,9 @@ impl Driver<'_> {
             Effect::Load => {
                 host.state.remove(records::ABORT)?;
                 let (records, routes) = records::load(&host.state)?;
-                self.held.routes = routes.map(Arc::new);
+                let is_pending =
+                    matches!(&records.journal, Ok(Some(journal)) if journal.boot_id == records.boot_id);
+                self.load_routes(routes, is_pending)?;
                 return Ok(Some(Input::Loaded(Box::new(records))));
             }
             Effect::SaveJournal(journal) => host.state.write(records::JOURNAL, &Stored(*journal))?,
@@ -152,12 +146,15 @@ impl Driver<'_> {
                 let comparison = self.compare(modes, carry_over_waived, &addresses, earlier.as_ref())?;
                 return Ok(Some(Input::Compared(Box::new(comparison))));
             }
+            Effect::WatchServices => self.watch_services()?,
+            Effect::StartWitness => self.start_witness()?,
+            Effect::JudgeTraffic { has_yielded } => self.judge_traffic(has_yielded)?,
             Effect::FindFelix => self.tell(Fact::Felix(observe::felix())),
             Effect::Diagnose => {
                 self.tell(Fact::Diagnosed(self.held.proxy_watch.examine(&host.finder.host_root)))
             }
 
-            Effect::FindSwitch => self.find_switch(),
+            Effect::FindSwitch { is_restart } => self.find_switch(is_restart),
             Effect::TakeSlot => {
                 let is_needed = host.api.takes_requests && self.held.switch.is_some();
                 let obstacle =
@@ -179,10 +176,8 @@ impl Driver<'_> {
 
             Effect::Serve { with_ipvs } => self.serve(with_ipvs)?,
             Effect::Follow { then_carry } => self.follow(then_carry)?,
-            Effect::RemoveStandby => {
-                self.held.keeper = None;
-                proxyshift_standby::remove()?;
-            }
+            Effect::FollowApi(follows) => self.follow_api(follows),
+            Effect::RemoveStandby => self.held.copy.standby.lock().withdraw()?,
             Effect::CarryFlows => self.carry(&self.assess(&host.finder.observe()))?,
             Effect::FinishCarrying => self.tell(Fact::Carried(carry_over::resume(&host.state)?)),
             Effect::CarryAffinity => self.carry_affinity()?,
@@ -192,7 +187,7 @@ impl Driver<'_> {
             }
             Effect::GuardServers { .. } => {}
             Effect::StopGuards => {
-                (self.held.keeper, self.held.responder) = (None, None);
+                self.let_go();
                 let gone = self.held.guard.take().map(foreign_servers::Guard::finish).transpose()?;
                 gone.flatten().into_iter().for_each(|gone| self.tell(Fact::ServersRestored(gone)));
             }
@@ -217,9 +212,7 @@ impl Driver<'_> {
             self.held.has_told_of_abort = true;
             self.tell(Fact::AbortAsked);
         }
-        if let Some(Err(error)) = self.held.keeper.as_mut().map(Keeper::check) {
-            self.tell(Fact::StandbyLost(Error::from(error).into()));
-        }
+        self.mind_copy();
     }
 
     fn is_abort_new(&self) -> bool {
@@ -228,14 +221,10 @@ impl Driver<'_> {
         !self.held.has_told_of_abort && is_asked()
     }
 
-    fn routes(&self) -> Result<Arc<Routes>, Error> {
-        self.held.routes.clone().ok_or(Error::NoRoutes)
-    }
-
-    fn find_switch(&mut self) {
+    fn find_switch(&mut self, is_restart: bool) {
         let host = self.node.host;
         if !std::mem::replace(&mut self.held.has_sought_switch, true) {
-            self.held.switch = Switch::find(host, self.node.command).unwrap_or_else(|error| {
+            self.held.switch = Switch::find(host, self.node.command, is_restart).unwrap_or_else(|error| {
                 self.caution(format!("the label switch cannot be used ({error})"));
                 None
             });

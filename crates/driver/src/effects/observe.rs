@@ -18,10 +18,7 @@ impl Driver<'_> {
         let observation = self.node.host.finder.observe();
         let switch = self.held.switch.as_mut().map_or(SwitchStatus::Done, Switch::status);
         let in_kernel = proxyshift_standby::families();
-        let families = match (&self.held.routes, &in_kernel) {
-            (Some(routes), _) => Some(routes.families()),
-            (None, in_kernel) => in_kernel.as_ref().ok().cloned(),
-        };
+        let families = self.held.copy.families().or_else(|| in_kernel.as_ref().ok().cloned());
         let claims = |proxy: &KubeProxy| {
             let all = families.as_ref().filter(|_| proxy.sync.latest().is_some());
             all.is_some_and(|all| all.iter().all(|&family| proxy.sync.last(family).is_some()))
@@ -64,8 +61,6 @@ impl Driver<'_> {
 
     pub(super) fn check(&mut self, to: Mode, is_rollback: bool) -> Result<Input, Error> {
         let (host, waived) = (self.node.host, &self.options.waived);
-        // The last handover's are of no more use, and may be large.
-        self.held.routes = None;
         self.held.switch.iter().try_for_each(|switch| switch.vet(to))?;
         let is_by_label = matches!(self.held.switch, Some(Switch::Label(_)));
         let observation =
@@ -73,7 +68,8 @@ impl Driver<'_> {
         let (host_root, cluster) = (&host.finder.host_root, &|| host.cluster_network());
         let assessment = Assessment::read(host_root, &observation, &[]);
         let mut facts = Facts::gather(host_root, to, observation, assessment);
-        facts.is_rollback = is_rollback;
+        (facts.is_rollback, facts.is_restart) =
+            (is_rollback, self.last_observation().running_mode() == Some(to));
         let wants_fix = &|id: &str, status| status == Severity::Block && !waived.contains(id);
         let facts = facts.rehearsing(&Rehearsing { host_root, cluster, asked: &[], wants_fix });
         if let Some(rule) = facts.rule_not_understood() {

@@ -1,6 +1,6 @@
 //! The effects on kube-proxy's own rules: compare the new ones, give them their clients, remove the old.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use proxyshift_cleanup::Selection;
 use proxyshift_handover::{Comparison, Fact, Removal};
@@ -10,6 +10,9 @@ use proxyshift_standby::{affinity, decode_live, not_understood};
 use super::Driver;
 use crate::Error;
 
+/// And a millisecond for each frontend. The standby may be hiding rules that are right meanwhile.
+const TO_LIST: Duration = Duration::from_millis(1500);
+
 impl Driver<'_> {
     pub(super) fn compare(
         &mut self,
@@ -18,28 +21,35 @@ impl Driver<'_> {
         addresses: &[IpAddr],
         earlier: Option<&Parity>,
     ) -> Result<Comparison, Error> {
-        let (host, routes, none) = (self.node.host, self.routes()?, ServiceMap::default());
+        let (host, none) = (self.node.host, ServiceMap::default());
         let (observation, latency) = host.finder.observe_with_latency();
         let mut assessment = self.assess(&observation);
         let decoded = decode_live(&mut assessment)?;
         let new = |family| {
             decoded.iter().find(|(plane, _)| plane.family == family).map_or(&none, |(_, new)| &new.map)
         };
+        let standby = self.held.copy.standby.lock();
+        let (routes, api, changed) = (standby.routes(), standby.api(), &standby.api().changed.clone());
         let compare = |declared: Option<&Declared>| {
-            let (mut parity, how) = (
-                Parity::default(),
-                model::Comparison { old_mode, new_mode, declared, earlier, carry_over_waived },
-            );
+            let mut parity = Parity::default();
+            let how = model::Comparison { old_mode, new_mode, declared, changed, earlier, carry_over_waived };
             Family::ALL
                 .into_iter()
                 .for_each(|family| parity.compare(routes.map(family).unwrap_or(&none), new(family), how));
             parity
         };
-        let (mut parity, mut is_api_late) = (compare(None), false);
-        match (parity.wrong + parity.unconfirmed > 0).then(|| host.declared()) {
-            Some(Ok(declared)) => parity = compare(Some(&declared)),
-            Some(Err(Error::Api(error))) => is_api_late = error.is_transient(),
-            _ => {}
+        let mut parity = compare(api.declared.as_ref().filter(|_| api.problem.is_none()));
+        // A watch can stall unnoticed, so only a fresh list may turn the node back.
+        let reader = self
+            .held
+            .copy
+            .api
+            .as_ref()
+            .filter(|_| !api.is_anothers() && parity.wrong + parity.unconfirmed > 0);
+        drop(standby);
+        if let Some(reader) = reader {
+            let limit = TO_LIST + Duration::from_millis(routes.frontends() as u64);
+            parity = compare(reader.declared(limit).ok().as_ref());
         }
 
         let own = assessment.node_addresses();
@@ -61,26 +71,22 @@ impl Driver<'_> {
             dark_address: addresses.iter().copied().find(is_dark),
             has_queued: latency.into_iter().flat_map(|latency| latency.last_queued).any(is_waiting),
             sync,
-            is_api_late,
         };
         Ok(comparison)
     }
 
     pub(super) fn carry_affinity(&mut self) -> Result<(), Error> {
-        let routes = self.routes()?;
-        if routes.routes().all(|(_, route)| route.affinity.is_none()) {
+        self.held.copy.standby.lock().note_placements()?;
+        let records = &self.routes()?.affinity;
+        if std::mem::replace(&mut self.held.copy.carried_clients, records.len()) == records.len() {
             return Ok(());
         }
-        let mut assessment = self.assess(&self.node.host.finder.observe());
-        let placed = routes.sticky_clients(&assessment.node_addresses()).map_err(|error| self.caution(error));
-        // What the old rules remembered is what the standby went by.
-        let records = affinity::merge(placed.into_iter().flatten().chain(routes.affinity.iter().copied()));
+        let (mut assessment, mut carried) = (self.assess(&self.node.host.finder.observe()), 0);
         for (plane, decoded) in decode_live(&mut assessment)? {
-            match affinity::write(plane, &decoded, &records) {
-                Ok(clients) => self.tell(Fact::AffinityCarried(clients)),
-                Err(error) => self.caution(error),
-            }
+            carried +=
+                affinity::write(plane, &decoded, records).map_err(|error| self.caution(error)).unwrap_or(0);
         }
+        self.tell(Fact::AffinityCarried(carried));
         Ok(())
     }
 

@@ -1,17 +1,141 @@
 //! The effects that write the standby, and keep it current.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use proxyshift_carry_over as carry_over;
 use proxyshift_dataplane::Assessment;
-use proxyshift_handover::{Copied, Fact};
-use proxyshift_model::{Frontend, KubeProxy, Mode};
-use proxyshift_standby::{self as standby, Health, Keeper, Options, Routes, affinity, stuck};
+use proxyshift_handover::{Copied, Event, Fact};
+use proxyshift_model::{Family, KubeProxy, Mode, counted};
+use proxyshift_standby::{self as standby, Keeper, Options, Routes, Shared};
+use tokio::task::JoinHandle;
 
 use super::Driver;
-use crate::{Error, cautions, health};
+use crate::{
+    Error,
+    api::Reader,
+    cautions,
+    health::{self, Responder},
+    runtime,
+};
+
+/// The routes are stored as they change, for whoever takes over after a crash. That may take this share of the time.
+const SAVING_SHARE: u32 = 10;
+const BETWEEN_SAVES: Duration = Duration::from_millis(500);
+
+/// The copy of the old routes, and all that keeps it current.
+#[derive(Default)]
+pub(super) struct Copy {
+    pub standby: Shared,
+    has_routes: bool,
+    /// Of a handover that has ended.
+    last_families: Option<Vec<Family>>,
+    keeper: Option<Keeper>,
+    pub api: Option<Reader>,
+    watch: Option<JoinHandle<()>>,
+    with_ipvs: bool,
+    /// By the port of kube-proxy's that each answers for.
+    responders: BTreeMap<u16, Responder>,
+    next_save: Option<Instant>,
+    /// How many sticky clients there were when they were last carried over.
+    pub carried_clients: usize,
+}
+
+impl Copy {
+    pub fn families(&self) -> Option<Vec<Family>> {
+        if self.has_routes {
+            Some(self.standby.lock().routes().families())
+        } else {
+            self.last_families.clone()
+        }
+    }
+
+    fn adopt(&mut self, routes: Routes) -> Result<(), Error> {
+        self.standby.lock().adopt(routes)?;
+        self.has_routes = true;
+        Ok(())
+    }
+
+    fn keeper(&mut self) -> Result<&Keeper, Error> {
+        let keeper = self.keeper.take().map_or_else(|| Keeper::start(self.standby.clone()), Ok);
+        Ok(self.keeper.insert(keeper.map_err(Error::Thread)?))
+    }
+}
+
+impl Drop for Copy {
+    fn drop(&mut self) {
+        self.watch.iter().for_each(JoinHandle::abort);
+    }
+}
 
 impl Driver<'_> {
+    pub(super) fn routes(&self) -> Result<Arc<Routes>, Error> {
+        self.held.copy.has_routes.then(|| self.held.copy.standby.lock().routes()).ok_or(Error::NoRoutes)
+    }
+
+    pub(super) fn load_routes(&mut self, routes: Option<Routes>, is_pending: bool) -> Result<(), Error> {
+        self.held.copy.last_families = routes.as_ref().map(Routes::families);
+        routes.filter(|_| is_pending).map_or(Ok(()), |routes| self.held.copy.adopt(routes))
+    }
+
+    pub(super) fn watch_services(&mut self) -> Result<(), Error> {
+        if self.held.copy.api.is_some() {
+            return Ok(());
+        }
+        match self.node.host.reader() {
+            Err(error) => self.caution(format!(
+                "there is no API to follow, so changes to Services wait while no kube-proxy runs ({error})"
+            )),
+            Ok(reader) => {
+                if !self.node.host.api.takes_requests {
+                    (self.node.on_event)(Event::Notice(format!("The API is found by {}.", reader.found_by)));
+                }
+                let watch = reader
+                    .rest
+                    .clone()
+                    .watch_services(reader.viewer.clone(), self.held.copy.keeper()?.listener());
+                (self.held.copy.watch, self.held.copy.api) = (Some(runtime::spawn(watch)), Some(reader));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn follow_api(&mut self, follows: bool) {
+        let mut standby = self.held.copy.standby.lock();
+        standby.follows_api = follows;
+        // If that fails, so does the keeper's next try.
+        let _ = standby.catch_up();
+    }
+
+    /// For what the keeper has done meanwhile.
+    pub(super) fn mind_copy(&mut self) {
+        if let Some(Err(error)) = self.held.copy.keeper.as_mut().map(Keeper::check) {
+            self.tell(Fact::StandbyLost(Error::from(error).into()));
+        }
+        let (start, mut standby) = (Instant::now(), self.held.copy.standby.lock());
+        let is_due = standby.is_serving() && self.held.copy.next_save <= Some(start);
+        let unsaved = (is_due && standby.take_unsaved()).then(|| standby.routes());
+        let problem = standby.api().problem.clone().filter(|_| standby.is_serving() && standby.follows_api);
+        drop(standby);
+        if let Some(routes) = unsaved {
+            routes.save(&self.node.host.state).unwrap_or_else(|error| self.caution(error));
+            self.held.copy.next_save = Some(start + BETWEEN_SAVES.max(SAVING_SHARE * start.elapsed()));
+        }
+        problem
+            .into_iter()
+            .for_each(|problem| self.caution(format!("the standby does not follow the API: {problem}")));
+    }
+
+    pub(super) fn let_go(&mut self) {
+        self.held.copy.next_save = None;
+        self.mind_copy();
+        self.held.copy.standby.lock().let_go();
+        self.held.copy.responders.clear();
+    }
+
     /// No waiver reaches this: without whole rules to copy there can be no standby.
     pub(super) fn copy_rules(&mut self, to: Mode) -> Result<Copied, Error> {
         let observation = self.last_observation();
@@ -28,62 +152,64 @@ impl Driver<'_> {
         let routes = Routes { health: health::record(proxy), ..Routes::read(&mut assessment)? };
         let others = assessment.virtual_servers().filter(|(_, own)| !own);
         let foreign_servers = Vec::from_iter(others.map(|(server, _)| server.clone()));
-        let (frontends, cautions) =
+        let (frontends, mut cautions) =
             (routes.frontends(), cautions::foresee(proxy, to, &routes, &foreign_servers));
-        self.held.routes = Some(Arc::new(routes));
+        self.held.copy.adopt(routes)?;
+        let standby = self.held.copy.standby.lock();
+        let disputed = Vec::from_iter(standby.api().disputed(&standby.routes()));
+        cautions.extend(disputed.first().map(|first| {
+            format!(
+                "the API disputes {}, which the standby serves as the old rules do, such as {first}",
+                counted(disputed.len(), "frontend")
+            )
+        }));
         Ok(Copied { frontends, foreign_servers, cautions })
     }
 
     pub(super) fn serve(&mut self, with_ipvs: bool) -> Result<(), Error> {
-        self.held.with_ipvs = with_ipvs;
-        let routes = self.write_standby()?;
-        self.tell(Fact::Serving(stuck::release_all(&routes)?));
-        Ok(())
-    }
-
-    fn write_standby(&mut self) -> Result<Arc<Routes>, Error> {
-        let routes = self.routes()?;
-        self.held.keeper = None;
-        self.held.responder = self.held.responder.take().or_else(|| health::Responder::start().ok());
-        let responder = self.held.responder.as_ref().filter(|_| !routes.health.is_empty());
-        responder.inspect(|responder| responder.set(&routes.health));
-        let mut options = Options {
-            affinity: routes.affinity.clone(),
-            health: responder
-                .map(|responder| Health { ports: routes.health_ports(), responder: responder.port }),
-            precedence: routes.precedence.clone(),
-            masquerade_host: self.held.with_ipvs,
-        };
-        match standby::serve(&routes.maps, &options) {
-            // The redirect needs two modules that nothing else here does.
-            Err(error) if options.health.take().is_some() => {
-                standby::serve(&routes.maps, &options)?;
+        let (routes, copy) = (self.routes()?, &mut self.held.copy);
+        (copy.with_ipvs, copy.carried_clients) = (with_ipvs, 0);
+        copy.keeper()?;
+        let mut responders = BTreeMap::new();
+        for listener in routes.health.iter().map(|reply| reply.listener) {
+            let port = listener.port();
+            let responder =
+                copy.responders.remove(&port).or_else(|| Responder::start(port, copy.standby.clone()).ok());
+            responders.extend(responder.as_ref().map(|responder| (listener, responder.port)));
+            copy.responders.extend(responder.map(|responder| (port, responder)));
+        }
+        let (standby, plain) =
+            (copy.standby.clone(), Options { masquerade_host: with_ipvs, ..Options::default() });
+        let first = standby.lock().serve(Options { responders, ..plain.clone() });
+        let released = match first {
+            // Passing them on needs more of the kernel than anything else here.
+            Err(error) if !routes.health.is_empty() => {
+                let released = standby.lock().serve(plain)?;
                 self.caution(format!("health checks go unanswered while kube-proxy restarts ({error})"));
+                released
             }
             result => result?,
-        }
-        self.held.keeper = Some(Keeper::start(routes.clone(), options).map_err(Error::Thread)?);
-        Ok(routes)
+        };
+        self.tell(Fact::Serving(released));
+        Ok(())
     }
 
     pub(super) fn follow(&mut self, then_carry: bool) -> Result<(), Error> {
         let (observation, old) = (self.last_observation(), self.routes()?);
         let Some(proxy) = observation.proxy() else { return Ok(()) };
         let mut assessment = self.assess(&observation);
-        let Some(next) = self.read_sync(proxy, &mut assessment, &old).map(Arc::new) else { return Ok(()) };
-        self.held.responder.iter().for_each(|responder| responder.set(&next.health));
-        self.held.routes = Some(next.clone());
-        next.save(&self.node.host.state).unwrap_or_else(|error| self.caution(error));
-        if self.held.keeper.is_none() || (next.maps == old.maps && next.precedence == old.precedence) {
+        let Some(next) = self.read_sync(proxy, &mut assessment, &old) else { return Ok(()) };
+        let has_news = next.routes().any(|(frontend, _)| old.route(frontend).is_none());
+        let has_other_ports = next.health_ports() != old.health_ports();
+        drop(old);
+        self.held.copy.standby.lock().follow_rules(next)?;
+        if !self.held.copy.standby.lock().is_serving() {
             return Ok(());
         }
-        let was_flushed = !next.is_in_kernel()?;
-        self.write_standby()?;
-        let all = old.routes().chain(next.routes()).map(|(frontend, _)| *frontend);
-        let changed: BTreeSet<Frontend> =
-            all.filter(|one| was_flushed || old.route(one) != next.route(one)).collect();
-        stuck::release(&next, &changed)?;
-        if then_carry { self.carry(&assessment) } else { Ok(()) }
+        if has_other_ports {
+            self.serve(self.held.copy.with_ipvs)?;
+        }
+        if then_carry && has_news { self.carry(&assessment) } else { Ok(()) }
     }
 
     /// `None` if what was read cannot be used.
@@ -101,12 +227,9 @@ impl Driver<'_> {
             self.tell(Fact::Followed { sync: proxy.sync.latest(), process: proxy.process_id() });
         }
         let mut next = next.map_err(|error| self.caution(error)).ok()?;
-        if old.undo_mass_deletion(&mut next) {
-            self.caution(
-                "the old rules have lost most of their Services at once, and the standby still serves those",
-            );
+        if old.undo_wipe(&mut next, assessment) {
+            self.caution("something has wiped the old rules, and the standby still serves their Services");
         }
-        next.affinity = affinity::merge(old.affinity.iter().chain(&next.affinity).copied());
         Some(Routes { health: health::record(proxy), ..next })
     }
 

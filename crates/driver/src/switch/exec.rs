@@ -21,7 +21,7 @@ use proxyshift_state::StateDir;
 
 use crate::Error;
 
-/// Runs the operator's command with `$PROXYSHIFT_MODE` set.
+/// Runs the operator's command with `$PROXYSHIFT_MODE` and `$PROXYSHIFT_DIRECTION` set.
 pub struct Exec {
     command: String,
     log: PathBuf,
@@ -63,7 +63,7 @@ impl Exec {
         line.map_or(String::new(), |line| format!(": {}", printable(&line)))
     }
 
-    pub fn prepare(&mut self, mode: Mode) -> Result<Option<ProcessId>, Error> {
+    pub fn prepare(&mut self, mode: Mode, is_way_back: bool) -> Result<Option<ProcessId>, Error> {
         self.end_previous();
         // What it leaves running must neither hold our output open nor get our Ctrl-C. On a full
         // disk its output is lost, but it still runs: this may be the way back.
@@ -78,6 +78,7 @@ impl Exec {
         };
         let mut shell = Command::new("sh");
         shell.args(["-c", GATE, &self.command]).env("PROXYSHIFT_MODE", mode.as_str()).process_group(0);
+        shell.env("PROXYSHIFT_DIRECTION", if is_way_back { "back" } else { "forward" });
         let child = shell.stdin(Stdio::piped()).stdout(log()).stderr(log()).spawn();
         Ok(identify(self.child.insert(child.map_err(Error::CommandNotStarted)?).id() as i32))
     }

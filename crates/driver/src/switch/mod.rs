@@ -20,10 +20,12 @@ pub(crate) enum Switch {
 
 impl Switch {
     /// The command, else the label, which only the daemon flips. With `None`, someone else must restart kube-proxy.
-    pub fn find(host: &Host, command: Option<&str>) -> Result<Option<Switch>, Error> {
+    pub fn find(host: &Host, command: Option<&str>, is_restart: bool) -> Result<Option<Switch>, Error> {
         Ok(match command {
             Some(command) => Some(Switch::Exec(Exec::new(command, &host.state))),
-            None if host.api.takes_requests => Label::find(host)?.map(Box::new).map(Switch::Label),
+            None if host.api.takes_requests && !is_restart => {
+                Label::find(host)?.map(Box::new).map(Switch::Label)
+            }
             None => None,
         })
     }
@@ -36,7 +38,7 @@ impl Switch {
     /// Restarts nothing yet. Gives the process that would outlive a crash of ours.
     pub fn prepare(&mut self, mode: Mode, is_way_back: bool) -> Result<Option<ProcessId>, Error> {
         match self {
-            Switch::Exec(exec) => exec.prepare(mode),
+            Switch::Exec(exec) => exec.prepare(mode, is_way_back),
             Switch::Label(label) => {
                 label.due = Some((mode, is_way_back));
                 Ok(None)

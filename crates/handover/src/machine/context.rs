@@ -12,12 +12,15 @@ use crate::{
     Request, Timing,
 };
 
+pub(super) const TRAFFIC_POLL: Duration = Duration::from_millis(250);
+
 /// From one activity to the next.
 pub(super) enum Transition {
     Move(Box<Journal>),
     Resume(Box<Journal>, Look),
     /// With what to say of the move that has arrived.
     Soak(String),
+    Guard(Box<Journal>),
     End,
 }
 
@@ -38,6 +41,9 @@ pub(super) struct Context {
     pub released: usize,
     /// The old kube-proxy's sync that the copy has, and that process.
     pub followed: (Option<Timestamp>, Option<ProcessId>),
+    pub follows_api: Option<bool>,
+    /// When the real traffic was last judged.
+    traffic_judged: Duration,
     pub felix: BTreeSet<i32>,
     pub reading: Reading,
     pub postmortem: Postmortem,
@@ -59,6 +65,8 @@ impl Context {
             can_restart: false,
             released: 0,
             followed: (None, None),
+            follows_api: None,
+            traffic_judged: Duration::ZERO,
             felix: BTreeSet::new(),
             reading: Reading::default(),
             postmortem: Postmortem::default(),
@@ -78,15 +86,19 @@ impl Context {
                 report.flows_carried += carried.flows;
                 report.flows_lost += carried.lost.len();
                 report.longest_hold = report.longest_hold.max(carried.longest_hold);
+                if carried.has_dropped_datagrams {
+                    self.caution("this kernel cannot queue packets, so UDP datagrams sent while their flow left IPVS were lost".into());
+                }
                 if let Some(first) = carried.lost.first() {
                     let lost = counted(carried.lost.len(), "flow");
                     self.caution(format!("{lost} could not be carried over, such as {first}"));
                 }
             }
-            Fact::AffinityCarried(clients) => report.affinity_carried += clients,
+            Fact::AffinityCarried(clients) => report.affinity_carried = clients,
             Fact::Draining(addresses) => report.draining = addresses,
             Fact::ServersRestored(gone) => report.foreign_ipvs_gone_seconds = Some(gone.as_secs_f64()),
             Fact::Felix(processes) => self.felix = processes,
+            Fact::Traffic(traffic) => report.traffic = Some(traffic),
             Fact::Measured(reading) => self.reading = reading,
             Fact::Diagnosed(postmortem) => self.postmortem = postmortem,
         }
@@ -117,6 +129,45 @@ impl Context {
         self.perform([Effect::Observe { pause, with_rules, process }]);
     }
 
+    /// The copy follows the old kube-proxy's rules while that runs, and else the API.
+    pub fn follow(&mut self, journal: &Journal, look: &Look) {
+        let is_origin = look.observation.proxy().is_some_and(|proxy| journal.is_origin(proxy));
+        self.follow_api(!is_origin || look.last_sync().is_none());
+        if is_origin && look.last_sync() > self.followed.0 {
+            // A Service that was new to the standby has been served by IPVS until now.
+            let then_carry = journal.from == Mode::Ipvs && journal.goal() != Mode::Ipvs;
+            self.perform([Effect::Follow { then_carry }]);
+        }
+    }
+
+    pub fn follow_api(&mut self, follows: bool) {
+        if self.follows_api.replace(follows) != Some(follows) {
+            self.perform([Effect::FollowApi(follows)]);
+        }
+    }
+
+    pub fn copy_rules(&mut self, to: Mode) {
+        self.follows_api = None;
+        self.perform([Effect::CopyRules { to }]);
+    }
+
+    /// Does nothing if the last time was only a moment ago.
+    pub fn judge_traffic(&mut self, has_yielded: bool) {
+        if self.since(self.traffic_judged) >= TRAFFIC_POLL {
+            self.traffic_judged = self.now.clock;
+            self.attempt(Effect::JudgeTraffic { has_yielded });
+        }
+    }
+
+    /// Fails if the last judgement has found any.
+    pub fn check_traffic(&self) -> Result<(), Failure> {
+        let lost = self.report.traffic.iter().flat_map(|traffic| traffic.lost.iter().cloned());
+        Some(Vec::from_iter(lost))
+            .filter(|lost| !lost.is_empty())
+            .map(Failure::Unanswered)
+            .map_or(Ok(()), Err)
+    }
+
     /// For the report's two modes.
     pub fn new_journal(&self, proxy: &KubeProxy, foreign_servers: Vec<VirtualServer>) -> Journal {
         Journal {
@@ -129,6 +180,7 @@ impl Context {
             switched: false,
             switch_process: None,
             old_process: proxy.process_id(),
+            rejected_process: None,
             foreign_servers,
             exclude_cidrs: proxy.config.iter().flat_map(|config| config.exclude_cidrs.clone()).collect(),
             carry_over_waived: false,

@@ -1,12 +1,14 @@
 //! A run starts, moves, and may soak. A failed soak moves again.
 
 mod context;
+mod guarding;
 mod moving;
 mod soaking;
 mod starting;
 
 use self::{
     context::{Context, Transition},
+    guarding::Guarding,
     moving::Move,
     soaking::Soaking,
     starting::Start,
@@ -23,6 +25,7 @@ enum Activity {
     /// The only one with a journal. It is that journal, and timers that a new process sets afresh.
     Moving(Box<Move>),
     Soaking(Box<Soaking>),
+    Guarding(Box<Guarding>),
     Ended,
 }
 
@@ -35,6 +38,8 @@ impl State {
 
 pub fn step(State { context: mut cx, mut activity }: State, input: Input, now: Now) -> (State, Vec<Effect>) {
     cx.now = now;
+    // The effects behind one that fails are dropped.
+    cx.follows_api.take_if(|_| matches!(input, Input::Failed(_)));
     let next = match (input, &mut activity) {
         (Input::Fact(fact), _) => {
             cx.note(fact);
@@ -45,6 +50,7 @@ pub fn step(State { context: mut cx, mut activity }: State, input: Input, now: N
         }
         (input, Activity::Moving(moving)) => moving.on(input, &mut cx),
         (input, Activity::Soaking(soaking)) => soaking.on(input, &mut cx),
+        (input, Activity::Guarding(guarding)) => guarding.on(input, &mut cx),
         (Input::Failed(fault), Activity::Ended) => Some(cx.finish(Err(fault.into()))),
         (_, Activity::Ended) => None,
     };
@@ -55,6 +61,7 @@ pub fn step(State { context: mut cx, mut activity }: State, input: Input, now: N
         Some(Transition::Soak(message)) => {
             Soaking::begin(message, &mut cx).map_or(Activity::Ended, Activity::Soaking)
         }
+        Some(Transition::Guard(journal)) => Activity::Guarding(Guarding::begin(*journal, &mut cx)),
         Some(Transition::End) => Activity::Ended,
     };
     let effects = std::mem::take(&mut cx.effects);

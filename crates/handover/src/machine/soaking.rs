@@ -120,6 +120,7 @@ impl Soaking {
             _ => {}
         }
         cx.perform([Effect::Measure(Span::Soak(cx.report.to))]);
+        cx.judge_traffic(true);
         cx.observe(false);
         None
     }
@@ -133,6 +134,7 @@ impl Soaking {
     fn compare(&self, cx: &mut Context) {
         cx.reading.probes.clone_from(&cx.report.probes_after);
         cx.report.signals = self.soak.criteria.compare(&self.before, &cx.reading);
+        cx.report.signals.push(cx.report.traffic.clone().unwrap_or_default().signal());
     }
 
     fn judge(&mut self, look: &Look, cx: &mut Context) -> Option<Transition> {
@@ -143,7 +145,10 @@ impl Soaking {
             .clone()
             .map(|signal| signal.name)
             .chain((look.mode() != Some(to)).then_some(KUBE_PROXY));
-        match self.breaches.judge(&self.soak, cx.since(self.began), &Vec::from_iter(names)) {
+        let judgement = self.breaches.judge(&self.soak, cx.since(self.began), &Vec::from_iter(names));
+        // The witness has waited for itself.
+        let unanswered = cx.check_traffic().err();
+        match if unanswered.is_some() { Judgement::Breached("") } else { judgement } {
             Judgement::Open => self.pause(cx),
             Judgement::Passed => {
                 let (period, tally) = (format_duration(self.soak.period), Signal::tally(&signals));
@@ -154,9 +159,11 @@ impl Soaking {
             }
             Judgement::Breached(name) => {
                 let signal = regressed.find(|signal| signal.name == name).cloned();
-                let breach = self.breach.insert(signal.map_or(Failure::LeftMode(to), Failure::Regressed));
+                let breach = self
+                    .breach
+                    .insert(unanswered.or(signal.map(Failure::Regressed)).unwrap_or(Failure::LeftMode(to)));
                 cx.end_step(Step::Soak, self.began, false, breach.to_string());
-                cx.perform([Effect::FindSwitch]);
+                cx.perform([Effect::FindSwitch { is_restart: cx.report.from == to }]);
                 cx.observe(false);
             }
         }
@@ -178,12 +185,17 @@ impl Soaking {
                 let proxy = look.observation.proxy().filter(|proxy| proxy.mode == to);
                 self.proxy = Some(proxy.ok_or(Failure::LeftMode(to))?.clone());
                 cx.followed = (None, None);
-                cx.perform([Effect::CopyRules { to: cx.report.from }]);
+                cx.copy_rules(cx.report.from);
             }
             (Input::Copied(copied), Some(proxy)) => {
                 let direction = Direction::Back(breach.clone());
-                let journal =
-                    Journal { direction, switched: true, ..cx.new_journal(proxy, copied.foreign_servers) };
+                let rejected_process = proxy.process_id().filter(|_| cx.report.from == to);
+                let journal = Journal {
+                    direction,
+                    switched: true,
+                    rejected_process,
+                    ..cx.new_journal(proxy, copied.foreign_servers)
+                };
                 cx.announce(Event::TurnedBack(breach.clone()));
                 let save = Effect::SaveJournal(Box::new(self.journal.insert(journal).clone()));
                 cx.perform_and_go_on([Effect::SaveRoutes, save]);
@@ -203,8 +215,8 @@ mod tests {
 
     #[test]
     fn only_a_breach_that_lasts_counts() {
-        let criteria = proxyshift_model::Criteria::default();
-        let soak = Soak { period: Duration::from_secs(5), breach_for: Duration::from_secs(2), criteria };
+        let soak =
+            Soak { period: Duration::from_secs(5), breach_for: Duration::from_secs(2), ..Soak::default() };
         // One check a second, and the signal that it finds regressed.
         for (checks, expected) in [
             ("..........", (5, Judgement::Passed)),

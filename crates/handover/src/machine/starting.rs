@@ -109,12 +109,24 @@ impl Start {
             // Before anything slow, as its packets are held. The steps try again, and fail if it does.
             cx.attempt(Effect::FinishCarrying);
         }
-        cx.perform((cx.request == Request::Settle).then_some(Effect::FindSwitch));
+        let is_restart = self.journal.as_ref().is_some_and(Journal::is_restart);
+        cx.perform((cx.request == Request::Settle).then_some(Effect::FindSwitch { is_restart }));
         let command = self.journal.as_ref().and_then(|journal| journal.switch_process);
         cx.observe_after(Duration::ZERO, is_unfinished || cx.options.earlier.is_some(), command);
     }
 
     fn decide(&mut self, look: Look, cx: &mut Context) -> Next {
+        if cx.request == Request::Guard {
+            // Before the first write of the standby there is nothing to mind.
+            let journal = self
+                .journal
+                .take()
+                .filter(|journal| look.has_standby || journal.step > Step::Serve || journal.switched);
+            let guard = journal.map(Box::new).map(Transition::Guard);
+            return Ok(
+                guard.or_else(|| Some(cx.finish_plainly(Phase::Succeeded, "No standby is left.".into())))
+            );
+        }
         if let Some(damage) = self.damage.take() {
             // It cannot be taken up, but a synced kube-proxy needs no standby.
             if cx.options.dry_run || !look.is_synced {
@@ -134,9 +146,13 @@ impl Start {
             // The way back from a failed soak has a standby of its own.
             let is_same =
                 |now: &mut Journal| now.started == standby_since || (now.to == to && now.is_turning_back());
-            match self.journal.as_mut().map(|now| (is_same(now), now.goal())) {
+            match self
+                .journal
+                .as_mut()
+                .map(|now| (is_same(now), now.goal() != to || (now.is_restart() && now.is_turning_back())))
+            {
                 // It had turned back, and asking again would send it forward.
-                Some((true, goal)) if goal != to => return Ok(self.resume(None, &look, cx)),
+                Some((true, true)) => return Ok(self.resume(None, &look, cx)),
                 Some((true, _)) => {}
                 _ => return self.learn_outcome(to, look, cx),
             }
@@ -180,36 +196,48 @@ impl Start {
     fn decide_afresh(&mut self, look: Look, cx: &mut Context) -> Next {
         let due = cx.baseline.clone().filter(|baseline| baseline.soak_due);
         let (phase, message) = match (cx.request, due) {
-            (Request::Migrate(to), Some(Baseline { from, to: soaked, reading, .. }))
-                if soaked == to && look.mode() == Some(to) && !cx.options.dry_run =>
+            (Request::Migrate(_) | Request::Restart, Some(Baseline { from, to, reading, .. }))
+                if cx.request == if from == to { Request::Restart } else { Request::Migrate(to) }
+                    && look.mode() == Some(to)
+                    && !cx.options.dry_run =>
             {
                 if !look.is_synced {
                     return self.learn_outcome(to, look, cx);
                 }
                 cx.report = Report { probes_before: reading.probes, ..Report::new(from, to) };
-                return Ok(Some(Transition::Soak(format!("kube-proxy had moved from {from} to {to} mode."))));
+                return Ok(Some(Transition::Soak(format!("kube-proxy had {}.", cx.report.change()))));
             }
             (Request::Migrate(to), _) => return self.begin(to, look, cx),
+            // With no kube-proxy it is refused, whatever the mode.
+            (Request::Restart, _) => return self.begin(look.mode().unwrap_or(Mode::Nftables), look, cx),
             (Request::Rollback, _) => {
                 // A handover that a reboot cut short counts, if kube-proxy came up in its new mode.
-                let (from, to, is_rollback) =
-                    match self.cut_short.take().filter(|last| look.mode() == Some(last.to)) {
-                        Some(last) => (last.from, last.to, last.is_rollback),
-                        None => self
-                            .history
-                            .take()
-                            .ok_or(Failure::NeverMoved)?
-                            .map(|last| (last.from, last.to, last.is_rollback))?,
-                    };
+                let (from, to, is_rollback) = match self
+                    .cut_short
+                    .take()
+                    .filter(|last| look.mode() == Some(last.to) && !last.is_restart())
+                {
+                    Some(last) => (last.from, last.to, last.is_rollback),
+                    None => self
+                        .history
+                        .take()
+                        .ok_or(Failure::NeverMoved)?
+                        .map(|last| (last.from, last.to, last.is_rollback))?,
+                };
                 self.is_rollback = true;
                 return self.begin(if is_rollback { to } else { from }, look, cx);
             }
-            (Request::Settle, _) => (Phase::Succeeded, "No handover is unfinished any more.".to_owned()),
+            (Request::Settle | Request::Guard, _) => {
+                (Phase::Succeeded, "No handover is unfinished any more.".to_owned())
+            }
             (Request::Abort { interrupted }, due) => {
                 // If it cannot be written, the abort has failed.
                 let closed = due.clone().map(|baseline| Baseline { soak_due: false, ..baseline });
                 cx.perform(closed.map(|baseline| Effect::SaveBaseline(Some(baseline))));
                 match (interrupted, due) {
+                    (Some((from, to)), _) if from == to => {
+                        (Phase::Succeeded, "The restart has ended.".to_owned())
+                    }
                     (Some((_, to)), _) if look.mode() == Some(to) => (
                         Phase::Failed,
                         format!("The handover to {to} mode had already finished: use rollback."),
@@ -279,14 +307,23 @@ impl Start {
             Observation::Absent => return Err(Failure::NoKubeProxy),
             Observation::Unknown(reason) => return Err(Failure::KubeProxyUnknown(reason)),
         };
+        let is_restart = cx.request == Request::Restart;
+        let to = if is_restart { proxy.mode } else { to };
         (cx.report, self.began) = (Report::new(proxy.mode, to), cx.now.clock);
-        if proxy.mode == to {
+        if is_restart && proxy.process.is_none() {
+            return Err(Failure::ProcessHidden);
+        } else if proxy.mode == to && !is_restart {
             return Ok(Some(
                 cx.finish_with_report(Phase::Succeeded, format!("kube-proxy already runs in {to} mode.")),
             ));
         }
         cx.announce(Event::Began { step: Step::Prepare, attempt: None, is_turning_back: false });
-        cx.perform([Effect::FindSwitch, Effect::Check { to, is_rollback: self.is_rollback }]);
+        cx.perform([Effect::FindSwitch { is_restart }, Effect::WatchServices]);
+        if !cx.options.dry_run && !self.is_rollback {
+            // The check's seconds show what is usual.
+            cx.attempt(Effect::StartWitness);
+        }
+        cx.perform([Effect::Check { to, is_rollback: self.is_rollback }]);
         Ok(None)
     }
 
@@ -317,7 +354,7 @@ impl Start {
             let checked = self.proxy.as_ref().map(|proxy| (proxy.mode, proxy.process_id()));
             (look.identity() == checked).then_some(()).ok_or(Failure::RestartedMeanwhile)?;
             cx.followed = (look.last_sync(), checked.and_then(|(_, process)| process));
-            cx.perform([Effect::CopyRules { to: cx.report.to }]);
+            cx.copy_rules(cx.report.to);
         }
         Ok(())
     }
@@ -383,8 +420,10 @@ fn direction_for(journal: &Journal, look: &Look, cx: &mut Context) -> Result<Dir
     let wanted = match cx.request {
         _ if cx.options.dry_run => return Err(unfinished),
         Request::Abort { .. } => return Ok(Direction::Back(Failure::Aborted)),
-        Request::Migrate(mode) if journal.involves(mode) => mode,
-        Request::Migrate(_) => return Err(unfinished),
+        Request::Restart if journal.is_restart() => return Ok(Direction::Forward),
+        Request::Migrate(mode) if journal.involves(mode) && !journal.is_restart() => mode,
+        Request::Migrate(_) | Request::Restart | Request::Guard => return Err(unfinished),
+        Request::Rollback if journal.is_restart() => return Err(unfinished),
         Request::Rollback if journal.is_rollback => journal.to,
         Request::Rollback => journal.from,
         Request::Settle => {
@@ -395,6 +434,12 @@ fn direction_for(journal: &Journal, look: &Look, cx: &mut Context) -> Result<Dir
             }
             let must_leave = journal.is_turning_back() && cx.can_restart;
             return match look.last_sync().and(look.mode()) {
+                Some(_)
+                    if journal.is_restart()
+                        && (journal.is_turning_back() || look.process() == journal.old_process) =>
+                {
+                    Ok(Direction::Back(Failure::Interrupted))
+                }
                 Some(mode) if mode == journal.to && !must_leave => Ok(Direction::Forward),
                 synced if synced == Some(journal.from) || cx.can_restart => {
                     Ok(Direction::Back(Failure::Interrupted))

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use proxyshift_handover::*;
 use proxyshift_model::{
-    self as model, Declared, DeclaredEndpoint, DeclaredRoute, Family, Frontend, Handling, Mode, Parity,
-    Postmortem, Preflight, ProbeResult, ProbeStatus, Protocol, Reading, Route, ServiceMap,
+    self as model, Count, Declared, DeclaredEndpoint, DeclaredRoute, Family, Frontend, Handling, Mode,
+    Parity, Postmortem, Preflight, ProbeResult, ProbeStatus, Protocol, Reading, Route, ServiceMap, Traffic,
 };
 
 use crate::{
@@ -32,10 +32,13 @@ pub struct World {
 #[derive(Default)]
 struct Process {
     facts: Vec<Fact>,
-    copy: Option<Services>,
-    keeps_standby: bool,
+    /// Since when the witness has seen the new rules leave clients unanswered.
+    unanswered_since: Option<Duration>,
+    has_baseline: bool,
     saw_standby: bool,
-    prepared: Option<Mode>,
+    /// With whether it is for the way back.
+    prepared: Option<(Mode, bool)>,
+    has_failed_switch: bool,
     has_started_switch: bool,
 }
 
@@ -58,11 +61,38 @@ impl World {
 
     /// One process, from its start to its end.
     pub fn run(&mut self, request: Request, options: Options) -> Result<End, String> {
+        let end = self.run_process(request, options, None);
+        self.node.end_process();
+        end
+    }
+
+    /// What follows each end of a process, until the next takes over.
+    pub fn guard(&mut self, period: Duration) -> Result<(), String> {
+        let (until, journal) = (self.node.clock + period, self.node.disk.journal.clone());
+        let (effects, interruptions) = (self.effects, std::mem::take(&mut self.schedule.interruptions));
+        self.run_process(Request::Guard, self.schedule.options(), Some(until))?;
+        (self.effects, self.schedule.interruptions) = (effects, interruptions);
+        self.node.end_process();
+        self.node.pass(until.saturating_sub(self.node.clock));
+        if self.node.disk.journal == journal {
+            Ok(())
+        } else {
+            Err("the guard has changed the journal".into())
+        }
+    }
+
+    fn run_process(
+        &mut self,
+        request: Request,
+        options: Options,
+        until: Option<Duration>,
+    ) -> Result<End, String> {
         let limit = self.node.clock + self.schedule.longest_run();
         let (mut state, mut process, mut next) =
             (State::new(request, options), Process::default(), Input::Start);
         loop {
             let mut effects = Vec::new();
+            process.facts.extend(until.filter(|until| self.node.clock > *until).map(|_| Fact::AbortAsked));
             for input in std::mem::take(&mut process.facts).into_iter().map(Input::Fact).chain([next]) {
                 let more;
                 (state, more) = step(state, input, self.node.now());
@@ -143,6 +173,11 @@ impl World {
         Ok(())
     }
 
+    fn save_routes(&mut self) -> Result<(), Fault> {
+        let copy = self.node.copy.clone();
+        self.write(|disk| disk.routes = copy)
+    }
+
     fn perform(&mut self, effect: Effect, process: &mut Process) -> Result<Option<Input>, Fault> {
         let (node, can_restart) = (&mut self.node, self.schedule.switch != Switch::Operator);
         match effect {
@@ -161,7 +196,7 @@ impl World {
                 return Ok(Some(Input::Elapsed));
             }
             Effect::Load => {
-                process.copy.clone_from(&node.disk.routes);
+                node.copy = node.unfinished().and(node.disk.routes.clone());
                 let (journal, history) = (Ok(node.disk.journal.clone()), Ok(node.disk.history));
                 let (boot_id, baseline) = (node.boots.to_string(), node.disk.baseline.clone());
                 return Ok(Some(Input::Loaded(Box::new(Records {
@@ -176,7 +211,29 @@ impl World {
             Effect::RemoveJournal => node.disk.journal = None,
             Effect::SaveHistory(history) => self.write(|disk| disk.history = Some(history))?,
             Effect::SaveBaseline(baseline) => self.write(|disk| disk.baseline = baseline)?,
-            Effect::SaveRoutes => self.write(|disk| disk.routes.clone_from(&process.copy))?,
+            Effect::SaveRoutes => self.save_routes()?,
+            Effect::WatchServices if self.schedule.api == Api::Answers && !node.is_api_watched => {
+                let differs = |service: &u8| {
+                    node.copy.as_ref().is_some_and(|copy| copy.get(service) != node.api.get(service))
+                };
+                (node.changed, node.is_api_watched) = ((0..16).filter(differs).collect(), true);
+            }
+            Effect::FollowApi(follows) => node.follows_api = follows,
+            Effect::JudgeTraffic { has_yielded } => {
+                let is_answered = node.standby.is_some() || node.temper() != Some(Temper::FailsClients);
+                process.has_baseline |= is_answered && !has_yielded;
+                process.unanswered_since = (!is_answered && process.has_baseline)
+                    .then(|| process.unanswered_since.unwrap_or(node.clock));
+                let is_lost = process
+                    .unanswered_since
+                    .is_some_and(|since| node.clock - since >= Duration::from_secs(3));
+                process.facts.push(Fact::Traffic(Traffic {
+                    before: Count { asked: 9, answered: if process.has_baseline { 9 } else { 0 } },
+                    lost: Vec::from_iter(is_lost.then(|| "a frontend".to_owned())),
+                    is_in_doubt: process.unanswered_since.is_some(),
+                    ..Traffic::default()
+                }));
+            }
             Effect::Observe { pause, with_rules, process: asked } => {
                 node.pass(pause);
                 process.saw_standby = node.standby.is_some();
@@ -190,8 +247,8 @@ impl World {
                 )));
             }
             Effect::CopyRules { .. } => {
-                process.copy = Some(node.live_rules()).filter(|_| node.is_synced());
-                return process
+                (node.copy, node.follows_api) = (Some(node.live_rules()).filter(|_| node.is_synced()), false);
+                return node
                     .copy
                     .as_ref()
                     .map(|_| Some(Input::Copied(Copied::default())))
@@ -212,19 +269,19 @@ impl World {
             }
             Effect::Measure(_) => process.facts.push(Fact::Measured(Reading::default())),
             Effect::Compare { modes, earlier, .. } => {
-                return Ok(Some(Input::Compared(Box::new(self.compare(modes, earlier.as_ref(), process)))));
+                return Ok(Some(Input::Compared(Box::new(self.compare(modes, earlier.as_ref())))));
             }
             Effect::Diagnose => {
                 let log = Vec::from_iter(node.has_died.then(|| LAST_WORDS.to_owned()));
                 process.facts.push(Fact::Diagnosed(Postmortem { log, ..Postmortem::default() }));
             }
-            Effect::FindSwitch => process.facts.push(Fact::Switch { can_restart }),
+            Effect::FindSwitch { .. } => process.facts.push(Fact::Switch { can_restart }),
             Effect::TakeSlot => return Ok(Some(Input::Slot(None))),
-            Effect::PrepareSwitch { mode, .. } => {
+            Effect::PrepareSwitch { mode, is_way_back } => {
                 // It waits for this process's own earlier command.
                 let earlier = self.command.filter(|_| process.has_started_switch);
                 node.pass(earlier.map_or(Duration::ZERO, |(end, _)| end.saturating_sub(node.clock)));
-                process.prepared = Some(mode);
+                process.prepared = Some((mode, is_way_back));
                 return Ok(Some(Input::SwitchPrepared(Some((COMMAND_PID, 0)))));
             }
             Effect::StartSwitch => self.start_switch(process),
@@ -234,19 +291,16 @@ impl World {
             Effect::Serve { .. } if self.schedule.is_standby_broken => {
                 return Err(fault("nf_tables refuses"));
             }
-            Effect::Serve { .. } => (node.standby, process.keeps_standby) = (process.copy.clone(), true),
+            Effect::Serve { .. } => (node.standby, node.keeps_standby) = (node.copy.clone(), true),
             Effect::Follow { .. } if node.is_synced() => {
                 let proxy = node.proxy.as_ref();
                 let (sync, pid) =
                     (proxy.and_then(|proxy| proxy.synced[0]), proxy.map(|proxy| (proxy.pid, 0)));
                 process.facts.push(Fact::Followed { sync, process: pid });
-                process.copy = Some(node.live_rules());
-                if process.keeps_standby && !self.schedule.is_standby_broken {
-                    node.standby.clone_from(&process.copy);
-                }
-                let _ = self.write(|disk| disk.routes.clone_from(&process.copy));
+                node.copy = Some(node.live_rules());
+                let _ = self.save_routes();
             }
-            Effect::RemoveStandby => (node.standby, process.keeps_standby) = (None, false),
+            Effect::RemoveStandby => (node.standby, node.keeps_standby) = (None, false),
             Effect::FinishCarrying => node.holds_packets = false,
             // A named mode goes on the machine's word alone, which is more than the real guard allows.
             Effect::Remove { mode, .. } => {
@@ -262,11 +316,17 @@ impl World {
     }
 
     fn start_switch(&mut self, process: &mut Process) {
-        let Some(mode) = process.prepared.take() else { return };
+        let Some((mode, is_way_back)) = process.prepared.take() else { return };
         let lag = self.schedule.command_lag;
         (self.command, process.has_started_switch) = (Some((self.node.clock + lag, mode)), true);
+        process.has_failed_switch = self.schedule.switch == Switch::Fails && mode == self.schedule.to;
+        if self.schedule.is_restart() && is_way_back {
+            // The command puts the earlier image or configuration back.
+            (self.node.tempers, process.has_failed_switch) = Default::default();
+        }
         match self.schedule.switch {
-            Switch::Fails | Switch::DoesNothing if mode == self.schedule.to => {}
+            Switch::Fails | Switch::DoesNothing
+                if mode == self.schedule.to && !(self.schedule.is_restart() && is_way_back) => {}
             _ => self.node.schedule(lag, Happening::Restart(mode)),
         }
     }
@@ -275,9 +335,7 @@ impl World {
         let command = self.command.filter(|(end, _)| self.node.clock < *end);
         let switch = match self.command.filter(|_| process.has_started_switch) {
             Some(_) if command.is_some() => SwitchStatus::Working,
-            Some((_, mode)) if mode == self.schedule.to && self.schedule.switch == Switch::Fails => {
-                SwitchStatus::Failed(fault("no such unit"))
-            }
+            Some(_) if process.has_failed_switch => SwitchStatus::Failed(fault("no such unit")),
             _ => SwitchStatus::Done,
         };
         let is_alive = if pid == Some(COMMAND_PID) {
@@ -297,34 +355,30 @@ impl World {
     }
 
     /// With the product's own parity.
-    fn compare(
-        &mut self,
-        (old_mode, new_mode): (Mode, Mode),
-        earlier: Option<&Parity>,
-        process: &Process,
-    ) -> Comparison {
-        let (old, new) = (map(&process.copy.clone().unwrap_or_default()), map(&self.node.live_rules()));
+    fn compare(&mut self, (old_mode, new_mode): (Mode, Mode), earlier: Option<&Parity>) -> Comparison {
+        let (old, new) = (map(&self.node.copy.clone().unwrap_or_default()), map(&self.node.live_rules()));
+        let changed = &self.node.changed.iter().copied().map(frontend).collect();
         let compare = |declared| {
             let mut parity = Parity::default();
             parity.compare(
                 &old,
                 &new,
-                model::Comparison { old_mode, new_mode, declared, earlier, carry_over_waived: false },
+                model::Comparison {
+                    declared,
+                    changed,
+                    earlier,
+                    ..model::Comparison::between(old_mode, new_mode)
+                },
             );
             parity
         };
-        let (mut parity, declared) = (compare(None), declared(&self.node.api));
-        let is_asked = parity.wrong + parity.unconfirmed > 0;
-        match self.schedule.api {
-            Api::Answers if is_asked => parity = compare(Some(&declared)),
-            Api::Slow if is_asked => self.node.pass(Duration::from_secs(10)),
-            _ => {}
+        let declared = declared(&self.node.api);
+        let parity = compare(Some(&declared).filter(|_| self.schedule.api == Api::Answers));
+        let sync = self.node.observe().proxy().map(|proxy| proxy.sync.clone());
+        if self.schedule.api == Api::Slow && parity.wrong + parity.unconfirmed > 0 {
+            self.node.pass(Duration::from_millis(1500));
         }
-        Comparison {
-            parity,
-            is_api_late: is_asked && self.schedule.api == Api::Slow,
-            ..Comparison::default()
-        }
+        Comparison { parity, sync, ..Comparison::default() }
     }
 }
 

@@ -23,13 +23,13 @@ fn require(holds: bool, otherwise: &str) -> Result<(), String> {
 
 /// Gives how the request ended, once no process is killed any more.
 fn simulate(world: &mut World) -> Result<Result<Outcome, Failure>, String> {
-    let (asked, options) = (Request::Migrate(world.schedule.to), world.schedule.options());
+    let (asked, options) = (world.schedule.request(), world.schedule.options());
     let (mut request, mut earlier, mut sequels) = (asked, None, world.schedule.sequels.clone().into_iter());
     let result = loop {
         if let End::Finished(result) = world.run(request, Options { earlier, ..options.clone() })? {
             break *result;
         }
-        world.node.pass(Duration::from_millis(500));
+        world.guard(Duration::from_millis(1500))?;
         (request, earlier) = match sequels.next().flatten() {
             Some(other) => (other, world.attempt.take().and(None)),
             None => (request, world.attempt.filter(|_| request == asked)),
@@ -43,8 +43,19 @@ fn simulate(world: &mut World) -> Result<Result<Outcome, Failure>, String> {
         "nothing was wrong with the node, and it has not moved",
     )?;
 
+    let could_be_current = world.schedule.api == Api::Answers && !world.schedule.is_standby_broken;
+    require(
+        !could_be_current || world.node.longest_stale < Duration::from_secs(1),
+        "the standby has missed a change",
+    )?;
+
     // No restart that was asked for may still come, with nothing in front of it.
-    world.node.pass(Duration::from_secs(30));
+    world.guard(Duration::from_secs(20))?;
+    let is_healthy = world.node.is_synced() && world.node.temper() == Some(Temper::Healthy);
+    let proxy = world.node.observe();
+    let is_wanted =
+        world.node.unfinished().zip(proxy.proxy()).is_some_and(|(journal, proxy)| journal.is_goal(proxy));
+    require(!(is_healthy && is_wanted && world.node.standby.is_some()), "a healthy kube-proxy stays hidden")?;
     recover(world)?;
     require(world.node.went_dark.is_none(), &format!("nothing served at {:?}", world.node.went_dark))?;
     Ok(result)
@@ -68,18 +79,24 @@ fn tells_the_truth(
         );
     }
     require(node.standby.is_none() && node.unfinished().is_none(), "it has left its standby or its journal")?;
-    let mode = if message.contains("as before") { report.from } else { report.to };
+    let is_back = message.contains("as before");
+    let mode = if is_back { report.from } else { report.to };
     // One may die at any moment, also just after the last look.
     let may_be_gone = node.tempers.get(&mode) == Some(&Temper::DiesLater) && node.proxy.is_none();
     require(
         may_be_gone || (node.mode() == Some(mode) && node.is_synced()),
         "kube-proxy has not synced in that mode",
     )?;
-    let is_bad = matches!(node.tempers.get(&mode), Some(Temper::Misroutes | Temper::FailsProbes));
+    let has_baseline = report.traffic.as_ref().is_some_and(|traffic| traffic.before.answered > 0);
+    let was_watched = has_baseline
+        && report.steps.iter().any(|timing| timing.step == Step::Watch)
+        && report.cautions.is_empty();
+    let is_bad = matches!(node.temper(), Some(Temper::Misroutes | Temper::FailsProbes))
+        || (was_watched && node.temper() == Some(Temper::FailsClients));
     let was_new = report.steps.iter().any(|timing| timing.step == Step::Compare)
         && report.probes_before.iter().all(|probe| probe.status == proxyshift_model::ProbeStatus::Pass);
     require(
-        !(is_bad && was_new && mode == report.to && !report.probes_before.is_empty()),
+        !(is_bad && was_new && !is_back && !report.probes_before.is_empty()),
         "it has accepted a kube-proxy that routes wrongly",
     )?;
     let has_died_early =
@@ -144,9 +161,12 @@ fn every_invariant_holds_under_random_schedules() {
 
 #[test]
 fn a_kill_an_abort_or_a_reboot_before_any_effect_is_survived() {
-    for (from, to) in
-        [(Mode::Ipvs, Mode::Nftables), (Mode::Nftables, Mode::Iptables), (Mode::Iptables, Mode::Ipvs)]
-    {
+    for (from, to) in [
+        (Mode::Ipvs, Mode::Nftables),
+        (Mode::Nftables, Mode::Iptables),
+        (Mode::Iptables, Mode::Ipvs),
+        (Mode::Ipvs, Mode::Ipvs),
+    ] {
         for (switch, temper) in [
             (Switch::Command, Temper::Healthy),
             (Switch::Command, Temper::FailsProbes),
@@ -195,6 +215,21 @@ fn with_no_standby_the_way_back_leaves_a_working_kube_proxy_alone() {
     let schedule = Schedule { interruptions: vec![(40, Interruption::BreakStandby)], ..plain };
     let outcome = assert_holds(&schedule, "no second standby").unwrap();
     assert!(outcome.phase == Phase::Failed && outcome.message.contains("No standby serves"), "{outcome:?}");
+}
+
+#[test]
+fn a_fault_that_only_real_clients_meet_turns_a_move_or_a_restart_back() {
+    for from in [Mode::Iptables, Mode::Nftables] {
+        let schedule = Schedule {
+            tempers: [(Mode::Nftables, Temper::FailsClients)].into(),
+            ..Schedule::plain(from, Mode::Nftables, Switch::Command)
+        };
+        let outcome = assert_holds(&schedule, "unanswered").unwrap();
+        assert!(
+            outcome.phase == Phase::RolledBack && outcome.message.contains("real traffic"),
+            "{outcome:?}"
+        );
+    }
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! A model of a node: its kube-proxy, the rules in its kernel, and its state directory.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use proxyshift_handover::{Baseline, History, Journal, Now};
@@ -23,6 +26,8 @@ pub enum Temper {
     SyncsOneFamily,
     Misroutes,
     FailsProbes,
+    /// Its rules are right and pass the probes, but real clients get no answer.
+    FailsClients,
     /// It works, and ends some time after its first sync.
     DiesLater,
 }
@@ -67,6 +72,16 @@ pub struct Node {
     pub tempers: BTreeMap<Mode, Temper>,
     pub rules: BTreeMap<(Mode, Family), Services>,
     pub standby: Option<Services>,
+    /// The routes that a running process has. They are its standby's too, while it keeps that.
+    pub copy: Option<Services>,
+    pub keeps_standby: bool,
+    pub follows_api: bool,
+    /// Those that the API has changed, and the copied rules have not.
+    pub changed: BTreeSet<u8>,
+    pub is_api_watched: bool,
+    /// Since when each of the standby's routes has been out of date, and the longest that any was.
+    stale_since: BTreeMap<(u8, u8), Duration>,
+    pub longest_stale: Duration,
     pub holds_packets: bool,
     pub disk: Disk,
     pub has_died: bool,
@@ -93,6 +108,13 @@ impl Node {
             tempers: BTreeMap::new(),
             rules: BTreeMap::new(),
             standby: None,
+            copy: None,
+            keeps_standby: false,
+            follows_api: false,
+            changed: BTreeSet::new(),
+            is_api_watched: false,
+            stale_since: BTreeMap::new(),
+            longest_stale: Duration::ZERO,
             holds_packets: false,
             disk: Disk::default(),
             has_died: false,
@@ -153,12 +175,43 @@ impl Node {
         self.standby.as_ref().is_some_and(has_all) || Family::ALL.into_iter().all(in_rules)
     }
 
+    pub fn end_process(&mut self) {
+        (self.copy, self.keeps_standby, self.follows_api, self.is_api_watched) = (None, false, false, false);
+        self.changed.clear();
+    }
+
+    /// As the keeper does.
+    fn keep_standby(&mut self) {
+        if let Some(copy) = self.copy.as_mut().filter(|_| self.follows_api) {
+            copy.retain(|service, _| !self.changed.contains(service));
+            copy.extend(self.api.iter().filter(|(service, _)| self.changed.contains(service)));
+        }
+        if self.keeps_standby && self.standby.is_some() {
+            self.standby.clone_from(&self.copy);
+        }
+        let stale = self
+            .standby
+            .iter()
+            .flatten()
+            .filter(|(service, backend)| self.is_api_watched && self.api.get(service) != Some(backend));
+        let since = |route| self.stale_since.get(&route).copied().unwrap_or(self.clock);
+        self.stale_since =
+            stale.map(|(&service, &backend)| ((service, backend), since((service, backend)))).collect();
+        let longest = self.stale_since.values().map(|since| self.clock - *since).max();
+        self.longest_stale = self.longest_stale.max(longest.unwrap_or_default());
+    }
+
     fn check_service(&mut self) {
+        self.keep_standby();
         match self.serves() {
             true => self.is_excused &= !self.is_synced(),
             false if !self.is_excused && !self.is_exposed => _ = self.went_dark.get_or_insert(self.clock),
             false => {}
         }
+    }
+
+    pub fn temper(&self) -> Option<Temper> {
+        self.proxy.as_ref().map(|proxy| proxy.temper)
     }
 
     pub fn is_synced(&self) -> bool {
@@ -209,6 +262,11 @@ impl Node {
                 _ = self.api.entry(service).and_modify(|backend| *backend += 1)
             }
             Happening::Delete(service) => _ = self.api.remove(&service),
+        }
+        if let (Happening::ChangeBackend(service) | Happening::Delete(service), true) =
+            (happening, self.is_api_watched)
+        {
+            self.changed.insert(service);
         }
         let has_synced = self.proxy.as_ref().is_some_and(|proxy| proxy.synced[0].is_some());
         if let (Happening::ChangeBackend(_) | Happening::Delete(_), Some(pid), true) =

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 use proxyshift_handover::{Options, Request, Soak};
-use proxyshift_model::{Criteria, Mode};
+use proxyshift_model::Mode;
 
 use crate::node::{Happening, LASTING, Temper};
 
@@ -82,12 +82,16 @@ impl Schedule {
         let rng = &mut Rng::with_seed(seed);
         let mut modes = Mode::ALL;
         rng.shuffle(&mut modes);
-        let [from, to, _] = modes;
+        let (from, to) = (modes[0], modes[usize::from(rng.u8(..5) > 0)]);
         let millis = |rng: &mut Rng, most| Duration::from_millis(rng.u64(..most));
-        let temper = pick(rng, &[Dies, CrashLoops, Hangs, SyncsOneFamily, Misroutes, FailsProbes, DiesLater]);
+        let temper = pick(
+            rng,
+            &[Dies, CrashLoops, Hangs, SyncsOneFamily, Misroutes, FailsProbes, FailsClients, DiesLater],
+        );
         let tempers = [(to, temper, 2), (from, pick(rng, &[Dies, Hangs]), 20)];
+        // The first stands for the `kubernetes` Service.
         let change = |rng: &mut Rng| match rng.bool() {
-            true => Happening::ChangeBackend(rng.u8(LASTING)),
+            true => Happening::ChangeBackend(rng.u8(LASTING.start + 1..LASTING.end)),
             false => Happening::Delete(LASTING.end + rng.u8(..2)),
         };
         let interruption = |rng: &mut Rng| {
@@ -121,8 +125,7 @@ impl Schedule {
                 .map(|(mode, temper, _)| (mode, temper))
                 .collect(),
             api: pick(rng, &[Api::Answers, Api::Answers, Api::Slow, Api::Absent]),
-            // No more than a few, since without an API a change of most Services counts as misrouting.
-            changes: (0..rng.usize(..4)).map(|_| (millis(rng, 9000), change(rng))).collect(),
+            changes: (0..rng.usize(..20)).map(|_| (millis(rng, 15_000), change(rng))).collect(),
             soak: Duration::from_secs(pick(rng, &[0, 0, 6])),
             interruptions: (0..pick(rng, &[0, 1, 1, 2, 3])).map(|_| interruption(rng)).collect(),
             sequels: (0..3).map(|_| pick(rng, &sequels(from, to))).collect(),
@@ -134,6 +137,14 @@ impl Schedule {
         }
     }
 
+    pub fn is_restart(&self) -> bool {
+        self.from == self.to
+    }
+
+    pub fn request(&self) -> Request {
+        if self.is_restart() { Request::Restart } else { Request::Migrate(self.to) }
+    }
+
     /// Nothing is wrong with the node, whatever its Services and the API do.
     pub fn is_healthy(&self) -> bool {
         let is_switched =
@@ -142,8 +153,8 @@ impl Schedule {
     }
 
     pub fn options(&self) -> Options {
-        let soak =
-            Soak { period: self.soak, breach_for: Duration::from_secs(2), criteria: Criteria::default() };
+        let soak = Soak { breach_for: Duration::from_secs(2), ..Soak::default() }
+            .lasting(Some(self.soak).filter(|soak| !soak.is_zero()));
         Options { timeout: TIMEOUT, soak: Some(soak), ..Options::default() }
     }
 
@@ -157,7 +168,7 @@ pub fn sequels(from: Mode, to: Mode) -> [Option<Request>; 6] {
     use Request::*;
     [
         None,
-        Some(Migrate(to)),
+        Some(if from == to { Restart } else { Migrate(to) }),
         Some(Migrate(from)),
         Some(Rollback),
         Some(Abort { interrupted: None }),

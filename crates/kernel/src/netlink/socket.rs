@@ -65,17 +65,26 @@ impl Socket {
     }
 
     /// Has the kernel send it the events of a group.
-    pub fn subscribed(mut self, group: u32) -> Result<Socket, Error> {
+    pub fn subscribed(self, group: u32) -> Result<Socket, Error> {
+        let mut socket = self.for_events();
+        let joined = socket.inner.bind_auto().and_then(|_| socket.inner.add_membership(group));
+        joined.map(|()| socket).map_err(|cause| Error::io("listen to the kernel's events", &cause))
+    }
+
+    pub fn for_events(self) -> Socket {
         let _ = setsockopt(&self.inner, sockopt::RcvBufForce, &EVENTS_BUFFER);
-        let joined = self.inner.bind_auto().and_then(|_| self.inner.add_membership(group));
-        joined.map(|()| self).map_err(|cause| Error::io("listen to the kernel's events", &cause))
+        self
     }
 
     /// Gives `each` the payload of every event that is waiting. Those that did not fit are lost.
     pub fn events(&mut self, action: &str, mut each: impl FnMut(&[u8])) -> Result<(), Error> {
         loop {
             match self.receive(libc::MSG_DONTWAIT) {
-                Ok(()) => split(&self.buffer).flatten().for_each(|message| each(message.payload())),
+                Ok(()) => {
+                    let events =
+                        split(&self.buffer).flatten().filter(|one| one.message_type() != NLMSG_ERROR);
+                    events.for_each(|message| each(message.payload()))
+                }
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 Err(cause) if cause.raw_os_error() == Some(libc::ENOBUFS) => {}
                 Err(cause) => return Err(Error::io(action, &cause)),
@@ -168,7 +177,7 @@ impl Socket {
         if overflowed && refusals.is_empty() { Err(refused(action, libc::ENOBUFS)) } else { Ok(refusals) }
     }
 
-    fn send(&mut self, action: &str, bytes: &[u8]) -> Result<(), Error> {
+    pub fn send(&mut self, action: &str, bytes: &[u8]) -> Result<(), Error> {
         if bytes.len() > READ_SIZE {
             // In a user namespace this is refused; the write below then says whether that matters.
             let _ = setsockopt(&self.inner, sockopt::SndBufForce, &(bytes.len() + READ_SIZE));

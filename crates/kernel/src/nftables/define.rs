@@ -1,8 +1,8 @@
 //! Writes a table of our own: chains, sets, and rules in the form that they are read in.
 
-use std::{net::IpAddr, time::Duration};
+use std::time::Duration;
 
-use proxyshift_model::{Backend, Family, Protocol};
+use proxyshift_model::{Backend, Family};
 
 use super::{
     Batch, encode,
@@ -10,12 +10,14 @@ use super::{
 };
 use crate::{
     Error,
-    netlink::{Messages, NLM_F_APPEND, NLM_F_CREATE, octets},
+    netlink::{Messages, NLM_F_APPEND, NLM_F_CREATE},
     ruleset::{Base, ChainKind, Element, Field, Rule, TableId, Value},
 };
 
 /// The longest element takes under 400 bytes, and a list's length has 16 bits.
 const ELEMENTS_PER_MESSAGE: usize = 128;
+/// Once a set that packets add to is full, their rule no longer matches.
+const MOST_DYNAMIC_ELEMENTS: u32 = 1 << 19;
 
 /// Adds to one table, within a batch.
 pub struct TableWriter<'a> {
@@ -41,40 +43,7 @@ pub enum Holds {
     Verdicts,
     /// An address and a port.
     Endpoints,
-}
-
-/// The bytes of a key or a value, field by field.
-#[derive(Clone, Debug, Default)]
-pub struct Key(Vec<u8>);
-
-impl Key {
-    pub fn address(mut self, address: IpAddr) -> Key {
-        self.0.extend(octets(address));
-        self
-    }
-
-    pub fn protocol(mut self, protocol: Protocol) -> Key {
-        self.0.extend([protocol.number(), 0, 0, 0]);
-        self
-    }
-
-    pub fn port(mut self, port: u16) -> Key {
-        self.0.extend(port.to_be_bytes().into_iter().chain([0, 0]));
-        self
-    }
-
-    pub fn number(mut self, number: u32) -> Key {
-        self.0.extend(number.to_ne_bytes());
-        self
-    }
-
-    pub fn bytes(self) -> Vec<u8> {
-        self.0
-    }
-
-    pub fn to(self, value: Value) -> Element {
-        Element { key: self.0, value, ..Element::default() }
-    }
+    Ports,
 }
 
 impl Batch {
@@ -90,6 +59,14 @@ impl Batch {
         writer.batch.discard_table(&writer.id);
         let userdata = [&[0, comment.len() as u8 + 1], comment.as_bytes(), &[0]].concat();
         writer.batch.begin(command::NEW_TABLE, NLM_F_CREATE, &writer.id).put(table::USERDATA, &userdata);
+        writer
+    }
+
+    /// Starts a table that nobody else can change, and that goes when the committing connection closes.
+    /// Needs Linux 5.12.
+    pub fn own_table(&mut self, family: Family, name: &str) -> TableWriter<'_> {
+        let writer = self.edit_table(family, name);
+        writer.batch.begin(command::NEW_TABLE, NLM_F_CREATE, &writer.id).be32(table::FLAGS, table::OWNED);
         writer
     }
 
@@ -143,14 +120,18 @@ impl TableWriter<'_> {
         match spec.value {
             Holds::Nothing => {}
             Holds::Verdicts => _ = message.be32(set::DATA_TYPE, set::VERDICT_TYPE),
-            Holds::Endpoints => {
+            Holds::Endpoints | Holds::Ports => {
+                let endpoint = [Field::Destination, Field::DestinationPort];
                 let (data_type, data_length) =
-                    datatype(family, &[Field::Destination, Field::DestinationPort]);
+                    datatype(family, &endpoint[usize::from(spec.value == Holds::Ports)..]);
                 message.be32(set::DATA_TYPE, data_type).be32(set::DATA_LENGTH, data_length);
             }
         }
         if let Some(timeout) = spec.timeout {
             message.be64(set::TIMEOUT, timeout.as_millis() as u64);
+        }
+        if spec.dynamic {
+            message.nest(set::DESCRIPTION, |description| description.be32(1, MOST_DYNAMIC_ELEMENTS));
         }
         if is_range_of_many {
             message.nest(set::DESCRIPTION, |description| {
@@ -166,15 +147,22 @@ impl TableWriter<'_> {
 
     /// An element that is there already stays as it is.
     pub fn elements(&mut self, name: &str, elements: impl IntoIterator<Item = Element>) {
+        self.list(command::NEW_ELEMENTS, NLM_F_CREATE, name, elements);
+    }
+
+    /// Each must be there.
+    pub fn remove_elements(&mut self, name: &str, elements: impl IntoIterator<Item = Element>) {
+        let keys = elements.into_iter().map(|element| Element { value: Value::None, ..element });
+        self.list(command::DELETE_ELEMENTS, 0, name, keys);
+    }
+
+    fn list(&mut self, command: u8, flags: u16, name: &str, elements: impl IntoIterator<Item = Element>) {
         let mut elements = elements.into_iter().peekable();
         while elements.peek().is_some() {
-            self.batch.begin(command::NEW_ELEMENTS, NLM_F_CREATE, &self.id).name(set::NAME, name).nest(
-                set::ELEMENTS,
-                |list| {
-                    let some = elements.by_ref().take(ELEMENTS_PER_MESSAGE);
-                    some.fold(list, |list, one| list.nest(wire::LIST_ENTRY, |out| write_element(out, &one)))
-                },
-            );
+            self.batch.begin(command, flags, &self.id).name(set::NAME, name).nest(set::ELEMENTS, |list| {
+                let some = elements.by_ref().take(ELEMENTS_PER_MESSAGE);
+                some.fold(list, |list, one| list.nest(wire::LIST_ENTRY, |out| write_element(out, &one)))
+            });
         }
     }
 }
@@ -197,10 +185,15 @@ fn write_element<'a>(out: &'a mut Messages, one: &Element) -> &'a mut Messages {
 /// `nft`'s own number for the type, without which it could not list the set, and the length.
 fn datatype(family: Family, fields: &[Field]) -> (u32, u32) {
     let number = |field: &Field| match field {
-        Field::Source | Field::Destination if family == Family::V4 => 7,
-        Field::Source | Field::Destination => 8,
+        Field::Source | Field::Destination | Field::OriginalDestination => {
+            if family == Family::V4 {
+                7
+            } else {
+                8
+            }
+        }
         Field::Protocol => 12,
-        Field::SourcePort | Field::DestinationPort => 13,
+        Field::SourcePort | Field::DestinationPort | Field::OriginalPort => 13,
         _ => 19,
     };
     let length = match fields {

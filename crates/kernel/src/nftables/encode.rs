@@ -15,6 +15,7 @@ const FIRST: u32 = 8;
 const VERDICT_REGISTER: u32 = 0;
 /// Any constant will do. A fixed one keeps a client's backend when the table is written again.
 const HASH_SEED: u32 = 0x7073_6866;
+const TRANSPORT: u32 = 2;
 const FULLY_RANDOM_PORTS: u32 = 0x10;
 
 pub(super) fn rule(list: &mut Messages, family: Family, rule: &Rule) -> Result<(), Error> {
@@ -91,6 +92,13 @@ impl Encoder<'_> {
                 self.expression("socket", |out| out.be32(1, 0).be32(2, FIRST));
                 self.compare(false, &[0]);
             }
+            Test::TcpFlags { value, mask } => {
+                self.expression("payload", |out| {
+                    out.be32(1, FIRST).be32(2, TRANSPORT).be32(3, 13).be32(4, 1)
+                });
+                self.bitwise(&[*mask], &[0]);
+                self.compare(*negated, &[*value]);
+            }
             Test::InSet(lookup) => self.look_up(lookup, |out| out.be32(5, u32::from(*negated)))?,
             _ => return None,
         }
@@ -111,9 +119,30 @@ impl Encoder<'_> {
                 });
                 self.expression("meta", |out| out.be32(2, NFTRACE).be32(3, FIRST));
             }
-            Effect::Remember(set) => {
-                self.load(Field::Source, FIRST)?;
-                self.expression("dynset", |out| out.name(1, set).be32(3, 1).be32(4, FIRST));
+            Effect::Note(lookup) | Effect::Count(lookup) => {
+                const UPDATE: u32 = 1;
+                self.load_key(lookup)?;
+                self.expression("dynset", |out| {
+                    let out = out.name(1, &lookup.set).be32(3, UPDATE).be32(4, FIRST);
+                    if matches!(effect, Effect::Count(_)) {
+                        out.nest(7, |out| out.name(1, "counter"))
+                    } else {
+                        out
+                    }
+                });
+            }
+            Effect::SetPort(lookup) => {
+                const TCP_CHECKSUM: u32 = 16;
+                let offset = if lookup.key == [Field::SourcePort] { 0 } else { 2 };
+                self.look_up(lookup, |out| out.be32(3, FIRST))?;
+                self.expression("payload", |out| {
+                    out.be32(5, FIRST)
+                        .be32(2, TRANSPORT)
+                        .be32(3, offset)
+                        .be32(4, 2)
+                        .be32(6, 1)
+                        .be32(7, TCP_CHECKSUM)
+                });
             }
             _ => return None,
         }
@@ -137,12 +166,7 @@ impl Encoder<'_> {
                     out.be32(1, 1).be32(2, family).be32(3, FIRST).be32(5, FIRST + address_words)
                 });
             }
-            Action::Redirect(Some(port)) => {
-                self.expression("immediate", |out| {
-                    out.be32(1, FIRST).nest(2, |out| out.put(data::VALUE, &port.to_be_bytes()))
-                });
-                self.expression("redir", |out| out.be32(1, FIRST));
-            }
+            Action::Queue(number) => self.expression("queue", |out| out.put(1, &number.to_be_bytes())),
             Action::Masquerade => self.expression("masq", |out| out.be32(1, FULLY_RANDOM_PORTS)),
             // "Port unreachable", in each family's numbering.
             Action::Reject => {
@@ -163,12 +187,17 @@ impl Encoder<'_> {
         match field {
             Field::Source => payload(1, if is_v4 { 12 } else { 8 }),
             Field::Destination => payload(1, if is_v4 { 16 } else { 24 }),
-            Field::SourcePort => payload(2, 0),
-            Field::DestinationPort => payload(2, 2),
+            Field::SourcePort => payload(TRANSPORT, 0),
+            Field::DestinationPort => payload(TRANSPORT, 2),
             Field::Protocol => self.expression("meta", |out| out.be32(1, register).be32(2, 16)),
             Field::Mark => self.expression("meta", |out| out.be32(1, register).be32(2, 3)),
             Field::InInterface => self.expression("meta", |out| out.be32(1, register).be32(2, 6)),
             Field::OutInterface => self.expression("meta", |out| out.be32(1, register).be32(2, 7)),
+            Field::OriginalDestination | Field::OriginalPort => {
+                let address = if is_v4 { 20 } else { 22 };
+                let key = if field == Field::OriginalPort { 12 } else { address };
+                self.expression("ct", |out| out.be32(1, register).be32(2, key).put(3, &[0]));
+            }
             Field::Number { count, first } => {
                 self.expression("numgen", |out| {
                     out.be32(1, register).be32(2, count).be32(3, 1).be32(4, first)
@@ -196,12 +225,17 @@ impl Encoder<'_> {
         lookup: &Lookup,
         finish: impl FnOnce(&mut Messages) -> &mut Messages,
     ) -> Option<()> {
+        self.load_key(lookup)?;
+        self.expression("lookup", |out| finish(out.name(1, &lookup.set).be32(2, FIRST)));
+        Some(())
+    }
+
+    fn load_key(&mut self, lookup: &Lookup) -> Option<()> {
         let mut register = FIRST;
         for &field in &lookup.key {
             self.load(field, register)?;
             register += field.width(self.family).div_ceil(4) as u32;
         }
-        self.expression("lookup", |out| finish(out.name(1, &lookup.set).be32(2, FIRST)));
         Some(())
     }
 

@@ -14,7 +14,12 @@ use crate::{
 };
 
 pub(crate) fn rule(family: TableFamily, attributes: Attrs<'_>) -> Rule {
-    let mut decoder = Decoder { family: family.ip(), registers: Vec::new(), rule: Rule::default() };
+    let mut decoder = Decoder {
+        family: family.ip(),
+        registers: Vec::new(),
+        connmark: Field::Unknown,
+        rule: Rule::default(),
+    };
     for (kind, value) in attributes.iter() {
         match kind {
             rule::HANDLE => decoder.rule.handle = value.try_into().map_or(0, u64::from_be_bytes),
@@ -73,6 +78,8 @@ struct Register<'a> {
 struct Decoder<'a> {
     family: Option<Family>,
     registers: Vec<Register<'a>>,
+    /// What this rule has put in the connection's mark.
+    connmark: Field,
     rule: Rule,
 }
 
@@ -92,6 +99,7 @@ impl<'a> Decoder<'a> {
                 let content = match args.be32(2)? {
                     0 => Content::Field(Field::CtState),
                     2 => Content::CtStatus,
+                    3 => Content::Field(self.connmark),
                     8 | 19 | 21 => Content::Tracked(Field::Source),
                     9 | 20 | 22 => Content::Tracked(Field::Destination),
                     12 => Content::Tracked(Field::DestinationPort),
@@ -157,7 +165,7 @@ impl<'a> Decoder<'a> {
             }
             b"nat" => self.rule.action = self.nat(args).unwrap_or_else(|| Action::Unknown("dnat".to_owned())),
             b"masq" => self.rule.action = Action::Masquerade,
-            b"redir" => self.rule.action = Action::Redirect(None),
+            b"redir" => self.rule.action = Action::Redirect,
             b"reject" => self.rule.action = Action::Reject,
             b"queue" | b"tproxy" | b"fwd" | b"synproxy" => {
                 self.rule.action = Action::Unknown(name_from(name))
@@ -240,7 +248,13 @@ impl<'a> Decoder<'a> {
     fn write_to_packet(&mut self, name: &[u8], args: Attrs<'a>) {
         let effect = match (name, args.be32(2)) {
             (b"meta", Some(3)) => args.be32(3).and_then(|register| self.take(register)).and_then(set_mark),
-            (b"ct", Some(3)) => Some(Effect::SetConnmark),
+            (b"ct", Some(3)) => {
+                self.connmark = match args.be32(4).map(|register| self.take_key(register)).as_deref() {
+                    Some(&[number @ Field::Number { .. }]) => number,
+                    _ => Field::Unknown,
+                };
+                Some(Effect::SetConnmark)
+            }
             _ => None,
         };
         self.registers.clear();

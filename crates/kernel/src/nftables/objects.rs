@@ -67,6 +67,7 @@ pub(crate) fn element(attributes: Attrs<'_>) -> Element {
             None => bytes(element::DATA).map_or(Value::None, Value::Data),
         },
         expires: attributes.be64(element::EXPIRATION).map(Duration::from_millis),
+        packets: attributes.nested(element::EXPRESSION).nested(2).be64(2).unwrap_or(0),
     }
 }
 

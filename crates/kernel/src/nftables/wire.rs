@@ -16,6 +16,7 @@ pub mod command {
     pub const GET_SET: u8 = 10;
     pub const NEW_ELEMENTS: u8 = 12;
     pub const GET_ELEMENTS: u8 = 13;
+    pub const DELETE_ELEMENTS: u8 = 14;
     pub const GET_GENERATION: u8 = 16;
     pub const NEW_OBJECT: u8 = 18;
     pub const GET_OBJECT: u8 = 19;
@@ -29,6 +30,8 @@ pub mod table {
     pub const FLAGS: u16 = 2;
     pub const HANDLE: u16 = 4;
     pub const USERDATA: u16 = 6;
+
+    pub const OWNED: u32 = 0x2;
 }
 
 pub mod chain {
@@ -81,6 +84,7 @@ pub mod element {
     pub const FLAGS: u16 = 3;
     pub const TIMEOUT: u16 = 4;
     pub const EXPIRATION: u16 = 5;
+    pub const EXPRESSION: u16 = 7;
     pub const KEY_END: u16 = 10;
 }
 

@@ -76,6 +76,7 @@ impl Display for Match {
             Test::IpSet { .. } => ("in", "ipset".to_owned()),
             Test::InSet(lookup) => ("in", format!("@{}", lookup.set)),
             Test::HasSocket => ("has", "socket".to_owned()),
+            Test::TcpFlags { value, mask } => ("tcp flags", format!("{value:#x}/{mask:#x}")),
             Test::Chance => ("at", "random".to_owned()),
             Test::Recent { list, .. } => ("recent", list.clone()),
             Test::Unknown(name) => ("match", format!("<{name}>")),
@@ -124,6 +125,8 @@ impl Display for Effect {
         match self {
             Effect::SetMark { keep, flip } => write!(f, "set mark {flip:#x}/{:#x}", !keep),
             Effect::Remember(list) => write!(f, "remember {list}"),
+            Effect::Note(lookup) | Effect::Count(lookup) => write!(f, "update @{}", lookup.set),
+            Effect::SetPort(lookup) => write!(f, "set port to @{}", lookup.set),
             Effect::Nfacct(name) => write!(f, "nfacct {name}"),
             Effect::ChangeIpSet(_) => f.write_str("change ipset"),
             Effect::NoTrack => f.write_str("notrack"),
@@ -145,7 +148,6 @@ impl Display for Action {
             Action::Dnat { address, port: Some(port) } => {
                 write!(f, "dnat to {}", std::net::SocketAddr::new(*address, *port))
             }
-            Action::Redirect(_) => f.write_str("redirect"),
             Action::DnatMap(lookup) => write!(f, "dnat to @{}", lookup.set),
             Action::Unknown(name) => write!(f, "<{name}>"),
             plain => f.write_str(&format!("{plain:?}").to_lowercase()),

@@ -50,6 +50,11 @@ pub enum Test {
     InSet(Lookup),
     /// A local socket would take the packet. Only written, never read.
     HasSocket,
+    /// Only written, never read.
+    TcpFlags {
+        value: u8,
+        mask: u8,
+    },
     /// True at random.
     Chance,
     /// The source was remembered in this `recent` list in the last so many seconds.
@@ -116,6 +121,9 @@ pub enum Field {
     OutInterface,
     Mark,
     CtState,
+    /// As the connection had them before its NAT. Only written, never read.
+    OriginalDestination,
+    OriginalPort,
     /// One of `count` numbers from `first` up, at random or in turn.
     Number {
         count: u32,
@@ -138,6 +146,12 @@ pub enum Effect {
     },
     /// Adds the packet to a `recent` list or a dynamic set.
     Remember(String),
+    /// Adds a key to a dynamic set, or starts its timeout again. Only written, never read.
+    Note(Lookup),
+    /// The same, and the element counts the packet.
+    Count(Lookup),
+    /// Changes a TCP port, the map's one key, to what the map gives. Only written, never read.
+    SetPort(Lookup),
     Nfacct(String),
     ChangeIpSet(u16),
     NoTrack,
@@ -167,8 +181,10 @@ pub enum Action {
     },
     /// To the address and port that a map gives.
     DnatMap(Lookup),
-    /// To this node. The port is only written, never read.
-    Redirect(Option<u16>),
+    /// To this node.
+    Redirect,
+    /// To the program that listens on this queue. Only written, never read.
+    Queue(u16),
     Masquerade,
     Snat,
     /// Something that may end the packet's way and is not modelled, by name.
@@ -179,10 +195,10 @@ impl Field {
     /// In bytes, before padding.
     pub fn width(self, family: Family) -> usize {
         match self {
-            Field::Source | Field::Destination if family == Family::V6 => 16,
+            Field::Source | Field::Destination | Field::OriginalDestination if family == Family::V6 => 16,
             Field::InInterface | Field::OutInterface => 16,
             Field::Protocol => 1,
-            Field::SourcePort | Field::DestinationPort => 2,
+            Field::SourcePort | Field::DestinationPort | Field::OriginalPort => 2,
             _ => 4,
         }
     }

@@ -29,6 +29,8 @@ pub struct Element {
     pub ends_interval: bool,
     pub value: Value,
     pub expires: Option<Duration>,
+    /// By its counter, if it has one.
+    pub packets: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

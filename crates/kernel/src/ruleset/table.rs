@@ -64,6 +64,17 @@ pub struct TableId {
     pub name: String,
 }
 
+impl Base {
+    /// Priorities ahead of reassembly and the raw table, and behind every filter and NAT.
+    pub const FIRST: i32 = -450;
+    pub const LAST: i32 = 2_000_000_000;
+
+    /// One that accepts what no rule decides.
+    pub fn new(kind: ChainKind, hook: Hook, priority: i32) -> Base {
+        Base { hook, priority, kind, drops_by_default: false }
+    }
+}
+
 impl TableId {
     pub fn new(backend: Backend, family: impl Into<TableFamily>, name: &str) -> TableId {
         TableId { backend, family: family.into(), name: name.to_owned() }

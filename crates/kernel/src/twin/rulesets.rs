@@ -33,8 +33,12 @@ impl Rulesets {
         let legacy = snapshot.legacy.items().iter().map(|table| Blob::read(&table.id)?.pruned(pruning));
         // A tun device is no bridge port, and sees no ARP.
         let is_copied = |family| !matches!(family, TableFamily::Bridge | TableFamily::Arp);
-        let mut tables: Vec<_> =
-            snapshot.nftables.items().iter().filter(|table| is_copied(table.id.family)).collect();
+        let mut tables: Vec<_> = snapshot
+            .nftables
+            .items()
+            .iter()
+            .filter(|table| is_copied(table.id.family) && pruning.keeps_table(&table.id))
+            .collect();
         tables.sort_by_key(|table| table.handle);
         let nftables = tables.into_iter().map(|table| nftables::copy(table, pruning, &network.renumbered));
         let servers = snapshot.ipvs.items().iter().filter(|server| pruning.keeps_server(server.listener));

@@ -204,7 +204,7 @@ fn known_target(
         (b"DNAT", _) => rule.action = dnat(family?, revision, data)?,
         (b"MASQUERADE", _) => rule.action = Action::Masquerade,
         (b"SNAT", _) => rule.action = Action::Snat,
-        (b"REDIRECT", _) => rule.action = Action::Redirect(None),
+        (b"REDIRECT", _) => rule.action = Action::Redirect,
         (b"REJECT", _) => rule.action = Action::Reject,
         (b"MARK", 2) => rule.effects.push(Effect::SetMark { keep: !data.u32(4)?, flip: data.u32(0)? }),
         (b"CONNMARK", _) => rule.effects.push(Effect::SetConnmark),

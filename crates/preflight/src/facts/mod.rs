@@ -33,6 +33,8 @@ pub struct Facts {
     pub(crate) rehearsed: Option<Arc<Rehearsed>>,
     /// The move undoes the last one.
     pub is_rollback: bool,
+    /// kube-proxy is to be restarted in the mode that it has.
+    pub is_restart: bool,
 }
 
 impl Facts {
@@ -46,6 +48,7 @@ impl Facts {
             traffic: TrafficFacts::gather(host_root, &observation, &assessment),
             rehearsed: None,
             is_rollback: false,
+            is_restart: false,
             target,
             observation,
             assessment,
@@ -126,6 +129,7 @@ impl Facts {
             traffic: TrafficFacts::default(),
             rehearsed: None,
             is_rollback: false,
+            is_restart: false,
             target,
             observation,
         }

@@ -32,7 +32,7 @@ pub struct Rehearsing<'a> {
 impl Facts {
     /// Whether there is a move to rehearse.
     pub fn needs_rehearsal(&self) -> bool {
-        self.is_move() && replacement(self).is_none()
+        (self.is_move() || self.is_restart) && replacement(self).is_none()
     }
 
     pub fn rehearse(&self, how: &Rehearsing<'_>) -> Rehearsed {

@@ -81,7 +81,7 @@ impl Named {
                 _ => {}
             }
         }
-        if matches!(rule.action, Action::Dnat { .. } | Action::Redirect(_) | Action::Unknown(_)) {
+        if matches!(rule.action, Action::Dnat { .. } | Action::Redirect | Action::Unknown(_)) {
             let (mut address, mut protocol, mut ports) =
                 (None, Protocol::Tcp, &[][..] as &[RangeInclusive<u16>]);
             for test in rule.required() {

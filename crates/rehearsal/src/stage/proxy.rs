@@ -46,7 +46,8 @@ impl Start<'_> {
     ) -> Result<Result<BTreeSet<Listening>, Refusal>, Error> {
         let api = Api::serve(objects)?;
         let (arguments, input) = self.configuration(&format!("http://{}", api.address));
-        let mut proxy = twin.start(Program { input, ..beside(self.process, None, arguments)? })?;
+        let mut proxy =
+            twin.start(Program { input, ..beside(self.process, replacement(self.process), arguments)? })?;
         let (began, mut tried_since) = (Instant::now(), None);
         while began.elapsed() < LONGEST_START {
             thread::sleep(POLL);
@@ -127,6 +128,13 @@ pub fn run_command(twin: &Inside<'_>, process: &ProxyProcess, command: &[String]
         }
     }
     Ok(false)
+}
+
+/// The file that an upgrade has put in the place of the one that runs.
+fn replacement(process: &ProxyProcess) -> Option<PathBuf> {
+    let running = procfs::process::Process::new(process.pid).ok()?.exe().ok()?;
+    let path = PathBuf::from(running.to_str()?.strip_suffix(" (deleted)")?);
+    ProcessView::open(process).ok()?.resolve(&path).ok().map(|_| path)
 }
 
 fn beside(process: &ProxyProcess, path: Option<PathBuf>, arguments: Vec<String>) -> Result<Program, Error> {

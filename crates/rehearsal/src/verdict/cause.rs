@@ -247,7 +247,7 @@ impl Circumstances<'_> {
 
 fn translates(rule: &Rule) -> bool {
     use Action::*;
-    matches!(rule.action, Dnat { .. } | DnatMap(_) | Redirect(_) | Masquerade | Snat | Unknown(_))
+    matches!(rule.action, Dnat { .. } | DnatMap(_) | Redirect | Masquerade | Snat | Unknown(_))
 }
 
 fn marks(rule: &Rule) -> bool {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
-use proxyshift_model::{Parity, ProbeResult, ProbeStatus, Step, SyncState, counted};
+use proxyshift_model::{Family, Parity, ProbeResult, ProbeStatus, Step, SyncState, counted};
 
 use super::{Context, Move, Progress, Task};
 use crate::{Comparison, Effect, Failure, Journal, Look};
@@ -13,9 +13,8 @@ const COMPARISONS: usize = 4;
 /// While kube-proxy has changes waiting, it must also last so many of its syncs, which can be slow.
 const SYNCS: usize = 6;
 const BETWEEN_COMPARISONS: Duration = Duration::from_secs(1);
-/// Calico's Felix restarts when kube-proxy's nftables table or `kube-ipvs0` comes or goes. It looks every
-/// 15 s, and some of its settings never restart it.
-const FELIX_PATIENCE: Duration = Duration::from_secs(20);
+/// Beyond the time of its first sync, for one with the changes that came meanwhile.
+const TO_CATCH_UP: Duration = Duration::from_secs(2);
 const MOST_PROBES_NAMED: usize = 6;
 
 #[derive(Default)]
@@ -24,7 +23,10 @@ pub(super) struct Comparisons {
     syncs: BTreeSet<Option<Timestamp>>,
     last: Option<Parity>,
     not_understood: String,
+    summary: String,
     has_probed: bool,
+    /// The syncs that lacked some change, and how long to wait for later ones.
+    trailing: Option<(Vec<(Family, Option<Timestamp>)>, Duration)>,
 }
 
 impl Move {
@@ -43,8 +45,8 @@ impl Move {
     ) -> Progress {
         let (last_sync, summary) = (now.sync.as_ref().and_then(SyncState::latest), now.parity.to_string());
         // Back in the old mode there is nowhere else to go, and its rules are fresher than the standby.
-        if self.journal.is_turning_back() {
-            return self.await_felix(cx.now.clock, summary, cx);
+        if self.journal.is_turning_back() && !self.journal.is_restart() {
+            return self.catch_up_or_arrive(so_far, &now, summary, cx);
         }
         so_far.count += 1;
         so_far.syncs.insert(last_sync);
@@ -53,14 +55,12 @@ impl Move {
         let may_be_syncing =
             since_sync.zip(cx.report.first_sync_seconds).is_some_and(|(since, first)| since < first);
         let may_catch_up = so_far.syncs.len() <= SYNCS && (may_be_syncing || now.has_queued);
-        let awaits_api = now.is_api_late && now.parity.may_be_edits();
-        let has_time =
-            so_far.count < COMPARISONS || (cx.now.clock < self.deadline && (may_catch_up || awaits_api));
+        let has_time = so_far.count < COMPARISONS || (cx.now.clock < self.deadline && may_catch_up);
         if has_time && (!now.parity.holds() || now.not_understood.is_some()) {
             cx.perform([Effect::Wait(BETWEEN_COMPARISONS)]);
             return self.awaiting(Task::Compare(Comparisons { last: Some(now.parity), ..so_far }));
         }
-        if let Some(not_understood) = now.not_understood {
+        if let Some(not_understood) = now.not_understood.clone() {
             if self.journal.probes.is_empty() {
                 return Err(Failure::NotUnderstood(not_understood));
             }
@@ -68,13 +68,55 @@ impl Move {
             return self.awaiting(Task::Compare(Comparisons { not_understood, ..so_far }));
         }
         let (mode, wrong, first) = (self.journal.to, now.parity.wrong, now.parity.failures.first().cloned());
-        (cx.report.frontends_after, cx.report.parity) = (Some(now.frontends), Some(now.parity));
+        (cx.report.frontends_after, cx.report.parity) = (Some(now.frontends), Some(now.parity.clone()));
         match (first, now.dark_address) {
             (Some(first), _) => Err(Failure::RoutesDiffer { mode, wrong, first }),
             // A switch can give kube-proxy another configuration than the one that was rehearsed.
             (_, Some(address)) => Err(Failure::DarkAddress(address)),
-            _ => self.await_felix(cx.now.clock, summary, cx),
+            _ if now.parity.has_nothing_left() => Err(Failure::NothingLeft(mode)),
+            _ => self.catch_up_or_arrive(so_far, &now, summary, cx),
         }
+    }
+
+    /// A first sync shows the Services as they were when it began, which on a large node is long ago. If the
+    /// standby is ahead of it, it serves for one sync more.
+    fn catch_up_or_arrive(
+        &mut self,
+        so_far: Comparisons,
+        now: &Comparison,
+        summary: String,
+        cx: &mut Context,
+    ) -> Progress {
+        if so_far.trailing.is_some() || now.parity.trailing.is_empty() {
+            return self.arrive(summary, cx);
+        }
+        let syncs = now
+            .parity
+            .trailing
+            .iter()
+            .map(|&family| (family, now.sync.as_ref().and_then(|sync| sync.last(family))));
+        let first = self.new_seen.map_or(Duration::ZERO, |seen| cx.since(seen));
+        cx.observe(false);
+        let trailing = Some((syncs.collect(), self.deadline.min(cx.now.clock + first + TO_CATCH_UP)));
+        self.awaiting(Task::Compare(Comparisons { trailing, summary, ..so_far }))
+    }
+
+    pub(super) fn await_catching_up(
+        &mut self,
+        so_far: Comparisons,
+        look: &Look,
+        cx: &mut Context,
+    ) -> Progress {
+        self.check_course(cx)?;
+        let is_waiting =
+            so_far.trailing.as_ref().zip(look.observation.proxy()).is_some_and(|((syncs, until), proxy)| {
+                cx.now.clock < *until && syncs.iter().any(|&(family, then)| proxy.sync.last(family) == then)
+            });
+        if !is_waiting {
+            return self.arrive(so_far.summary, cx);
+        }
+        cx.observe_after(Duration::from_millis(50), false, None);
+        self.awaiting(Task::Compare(so_far))
     }
 
     /// Only probes of kube-proxy's own Services can stand in for parity.
@@ -93,25 +135,29 @@ impl Move {
             return Err(unchecked);
         }
         cx.caution(unchecked.to_string());
-        self.await_felix(cx.now.clock, "unchecked, so the probes decide".into(), cx)
+        self.arrive("unchecked, so the probes decide".into(), cx)
     }
 
-    pub(super) fn await_felix(&mut self, since: Duration, summary: String, cx: &mut Context) -> Progress {
-        let is_unchanged = |before: &BTreeSet<i32>| !before.is_empty() && cx.felix.is_subset(before);
-        if self.felix.as_ref().is_some_and(is_unchanged) && cx.since(since) < FELIX_PATIENCE {
-            cx.perform([Effect::FindFelix, Effect::Wait(Duration::from_millis(500))]);
-            return self.awaiting(Task::AwaitFelix { since, summary });
-        }
+    fn arrive(&mut self, summary: String, cx: &mut Context) -> Progress {
         // A client that loses its backend is a nuisance, and no reason to turn back.
         cx.attempt(Effect::CarryAffinity);
         self.then(Task::AffinityCarried { summary }, [], cx)
     }
 
     pub(super) fn yield_traffic(&mut self, look: &Look, cx: &mut Context) -> Progress {
-        look.is_synced_in(self.journal.goal())
+        look.shows_arrival(&self.journal)
             .then_some(())
             .ok_or(Failure::NoLongerSynced(self.journal.goal()))?;
-        self.then(Task::Yielded, [Effect::FinishCarrying, Effect::RemoveStandby], cx)
+        cx.perform([Effect::FinishCarrying, Effect::RemoveStandby]);
+        self.handed_over = cx.now.clock;
+        if self.journal.switched {
+            // Those who first came in the last moment.
+            cx.attempt(Effect::CarryAffinity);
+        }
+        if !self.journal.is_turning_back() {
+            cx.attempt(Effect::JudgeTraffic { has_yielded: true });
+        }
+        self.then(Task::Yielded, [], cx)
     }
 
     /// Real traffic has the last word: rules can be right, and a firewall still be in their way.
@@ -136,7 +182,7 @@ impl Move {
             return self.awaiting(Task::Probe { is_second: true });
         }
         let mut situation = "through the standby".to_owned();
-        if self.journal.step == Step::Yield {
+        if self.journal.step >= Step::Yield {
             (situation, cx.report.probes_after) = (format!("in {} mode", self.journal.to), results.clone());
         }
         let has_run = |then: &ProbeResult| {
@@ -153,9 +199,12 @@ impl Move {
     }
 
     fn after_probes(&mut self, results: &[ProbeResult], cx: &mut Context) -> Progress {
-        if self.journal.step == Step::Yield {
-            cx.attempt(Effect::Drain);
-            return self.then(Task::Drained, [], cx);
+        match self.journal.step {
+            Step::Yield => {
+                return self.complete(format!("{} mode serves{}", self.journal.goal(), tallied(results)), cx);
+            }
+            Step::Watch => return self.end_watch(cx),
+            _ => {}
         }
         let released = match cx.released {
             0 => String::new(),
@@ -165,18 +214,6 @@ impl Move {
             format!("{}{released}{}", counted(cx.report.frontends_before, "frontend"), tallied(results)),
             cx,
         )
-    }
-
-    pub(super) fn end_yielding(&mut self, cx: &mut Context) -> Progress {
-        let probed =
-            if self.journal.is_turning_back() { String::new() } else { tallied(&cx.report.probes_after) };
-        let draining = match cx.report.draining {
-            0 => String::new(),
-            count => {
-                format!("; {} local until the host's connections close", counted(count, "Service address"))
-            }
-        };
-        self.complete(format!("{} mode serves{probed}{draining}", self.journal.goal()), cx)
     }
 }
 

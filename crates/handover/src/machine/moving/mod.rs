@@ -3,6 +3,7 @@
 
 mod arrive;
 mod switch;
+mod watch;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -11,9 +12,12 @@ use proxyshift_model::{Mode, Phase, ProcessId, Step, counted};
 use self::{
     arrive::Comparisons,
     switch::{Replacement, Waiting},
+    watch::Watch,
 };
 use super::context::{Context, Transition};
-use crate::{Attempt, Direction, Effect, Event, Failure, History, Input, Journal, Look, startup::Startup};
+use crate::{
+    Attempt, Direction, Effect, Event, Failure, History, Input, Journal, Look, SwitchStatus, startup::Startup,
+};
 
 pub(super) struct Move {
     journal: Journal,
@@ -24,10 +28,14 @@ pub(super) struct Move {
     deadline: Duration,
     /// When the kube-proxy that is being replaced was last seen.
     old_seen: Option<Duration>,
+    /// When the next was first seen.
+    new_seen: Option<Duration>,
     /// A switch command that an earlier run started.
     orphan: Option<ProcessId>,
     /// Calico's, from before the switch.
     felix: Option<BTreeSet<i32>>,
+    /// When the standby last began or ceased to serve.
+    handed_over: Duration,
 }
 
 /// What the next input is for.
@@ -44,16 +52,12 @@ enum Task {
     Remove,
     Sync(Startup, Waiting),
     Compare(Comparisons),
-    AwaitFelix {
-        since: Duration,
-        summary: String,
-    },
     AffinityCarried {
         summary: String,
     },
     Yield,
     Yielded,
-    Drained,
+    Watch(Watch),
     Diagnose(Failure),
     /// With the reason, if it has arrived nowhere.
     End(Option<Failure>),
@@ -67,14 +71,28 @@ impl Move {
     }
 
     pub fn resume(journal: Journal, look: &Look, cx: &mut Context) -> Box<Move> {
-        // After a crash in the last step the standby may be long gone, and must not come back with what
+        // After a crash in the last steps the standby may be long gone, and must not come back with what
         // is now a stale copy.
-        Move::at(first_step(&journal, journal.step == Step::Yield, look), journal, cx)
+        cx.perform([Effect::WatchServices]);
+        if !journal.is_rollback && !journal.is_turning_back() {
+            cx.attempt(Effect::StartWitness);
+        }
+        Move::at(first_step(&journal, journal.step >= Step::Yield, look), journal, cx)
     }
 
     fn at(step: Step, journal: Journal, cx: &mut Context) -> Box<Move> {
         let (orphan, task, deadline) = (journal.switch_process, Task::ChooseFirstStep, cx.now.clock);
-        let mut moving = Move { journal, task, began: None, deadline, old_seen: None, orphan, felix: None };
+        let mut moving = Move {
+            journal,
+            task,
+            began: None,
+            deadline,
+            old_seen: None,
+            new_seen: None,
+            orphan,
+            felix: None,
+            handed_over: deadline,
+        };
         if let Err(failure) = moving.enter(step, cx) {
             moving.fail(failure, cx);
         }
@@ -99,11 +117,21 @@ impl Move {
 
     fn advance(&mut self, task: Task, input: Input, cx: &mut Context) -> Progress {
         match (task, input) {
+            (
+                Task::Replace(_) | Task::Sync(..),
+                Input::Observed(Look { switch: SwitchStatus::Refused(fault), .. }),
+            ) => Err(fault.into()),
             (Task::ChooseFirstStep, Input::Observed(look)) => {
+                let new = look.process().filter(|&process| Some(process) != self.journal.old_process);
+                self.journal.rejected_process = new.filter(|_| self.journal.is_restart());
                 self.enter(first_step(&self.journal, false, &look), cx)
             }
             (Task::Serve, Input::Observed(look)) => {
-                self.follow(&look, cx);
+                cx.follow(&self.journal, &look);
+                // The probes and the carry-over leave no time to look at the rules.
+                cx.follow_api(true);
+                self.handed_over = cx.now.clock;
+                self.mind_traffic(cx)?;
                 self.then(Task::Served, [self.serve()], cx)
             }
             (Task::Served | Task::Yielded, Input::Elapsed) => self.probe(cx),
@@ -129,10 +157,10 @@ impl Move {
                 self.judge_routes(so_far, *comparison, cx)
             }
             (Task::Compare(so_far), Input::Probed(results)) => self.judge_by_probes(so_far, &results, cx),
-            (Task::AwaitFelix { since, summary }, Input::Elapsed) => self.await_felix(since, summary, cx),
+            (Task::Compare(so_far), Input::Observed(look)) => self.await_catching_up(so_far, &look, cx),
             (Task::AffinityCarried { summary }, Input::Elapsed) => self.complete(summary, cx),
             (Task::Yield, Input::Observed(look)) => self.yield_traffic(&look, cx),
-            (Task::Drained, Input::Elapsed) => self.end_yielding(cx),
+            (Task::Watch(watch), Input::Observed(look)) => self.watch(watch, &look, cx),
             (task, _) => self.awaiting(task),
         }
     }
@@ -150,13 +178,16 @@ impl Move {
 
     fn enter(&mut self, step: Step, cx: &mut Context) -> Progress {
         self.began = None;
-        if step < Step::Tidy {
+        if step < Step::Yield {
             self.check_course(cx)?;
         }
         (self.journal.step, self.began) = (step, Some(cx.now.clock));
         self.save(cx);
         let attempt = Some(Attempt { to: self.journal.goal(), standby_since: self.journal.started });
         cx.announce(Event::Began { step, attempt, is_turning_back: self.journal.is_turning_back() });
+        if step > Step::Switch {
+            cx.follow_api(true);
+        }
         let task = match step {
             Step::Prepare | Step::Serve | Step::Soak => {
                 cx.perform([Effect::FinishCarrying]);
@@ -170,6 +201,10 @@ impl Move {
             Step::Compare => return self.compare(Comparisons::default(), cx),
             Step::Tidy => return self.remove_objects(None, cx),
             Step::Yield => Task::Yield,
+            Step::Watch => {
+                cx.attempt(Effect::JudgeTraffic { has_yielded: true });
+                Task::Watch(Watch::new(self.felix.clone().unwrap_or_default(), &self.journal))
+            }
         };
         cx.observe(matches!(step, Step::Sync | Step::Yield));
         self.awaiting(task)
@@ -189,14 +224,22 @@ impl Move {
 
     fn go_on(&mut self, cx: &mut Context) -> Progress {
         let Journal { from, to, is_rollback, step, .. } = self.journal;
+        let is_way_back = self.journal.is_turning_back();
+        let is_judged =
+            !is_way_back && !is_rollback && cx.options.soak.is_some_and(|soak| !soak.watch.is_zero());
+        let later = Step::between(self.journal.leaving(), self.journal.goal(), is_judged)
+            .into_iter()
+            .skip_while(|&one| one != step);
+        // A node that was only armed is left as it was found.
         if let Some(next) =
-            Step::between(self.journal.leaving(), self.journal.goal()).find(|&next| next > step)
+            later.skip(1).find(|&next| next != Step::Tidy || !is_way_back || self.journal.switched)
         {
             return self.enter(next, cx);
         }
-        if !self.journal.is_turning_back() {
+        if !is_way_back && from != to {
             cx.attempt(Effect::SaveHistory(History { from, to, is_rollback, finished: cx.now.date }));
         }
+        cx.attempt(Effect::Drain);
         cx.attempt(Effect::RemoveJournal);
         self.end(None, cx);
         Ok(())
@@ -206,7 +249,7 @@ impl Move {
     fn save(&mut self, cx: &mut Context) {
         self.journal.old_process = cx.followed.1.or(self.journal.old_process);
         let save = Effect::SaveJournal(Box::new(self.journal.clone()));
-        if self.journal.is_turning_back() || self.journal.step >= Step::Tidy {
+        if self.journal.is_turning_back() || self.journal.step >= Step::Yield {
             cx.attempt(save)
         } else {
             cx.perform([save])
@@ -229,15 +272,6 @@ impl Move {
         Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) }
     }
 
-    /// Keeps the standby in step with the old kube-proxy.
-    fn follow(&self, look: &Look, cx: &mut Context) {
-        if look.mode() == Some(self.journal.from) && look.last_sync() > cx.followed.0 {
-            // A Service that was new to the standby has been served by IPVS until now.
-            let then_carry = self.journal.from == Mode::Ipvs && !self.journal.is_turning_back();
-            cx.perform([Effect::Follow { then_carry }]);
-        }
-    }
-
     fn fail(&mut self, failure: Failure, cx: &mut Context) {
         let began = self.began.take();
         began.into_iter().for_each(|began| cx.end_step(self.journal.step, began, false, failure.to_string()));
@@ -257,6 +291,10 @@ impl Move {
             return self.end(Some(failure), cx);
         }
         cx.perform([Effect::CancelSwitch]);
+        // The new rules may be what fails the traffic, so not even a look comes first.
+        if self.journal.step >= Step::Yield && self.journal.switched {
+            cx.attempt(self.serve());
+        }
         cx.announce(Event::TurnedBack(failure.clone()));
         (self.journal.direction, self.task) = (Direction::Back(failure), Task::ChooseFirstStep);
         cx.observe(!self.journal.switched);
@@ -278,7 +316,7 @@ impl Move {
         }
         match (&self.journal.direction, failure) {
             (Direction::Forward, _) => {
-                let message = format!("kube-proxy moved from {from} to {to} mode.");
+                let message = format!("kube-proxy {}.", cx.report.change());
                 if self.journal.is_rollback {
                     cx.finish_with_report(Phase::Succeeded, message)
                 } else {
@@ -287,19 +325,30 @@ impl Move {
             }
             (Direction::Back(cause), None) => {
                 cx.close_soak();
-                let message =
-                    format!("kube-proxy is in {from} mode as before. The move to {to} mode ended: {cause}.");
+                let message = match (self.journal.is_restart(), self.journal.switched) {
+                    (true, true) => format!(
+                        "kube-proxy was restarted once more, and routes as before. The restart ended: {cause}."
+                    ),
+                    (true, false) => format!("kube-proxy runs as before. The restart ended: {cause}."),
+                    _ => format!(
+                        "kube-proxy is in {from} mode as before. The move to {to} mode ended: {cause}."
+                    ),
+                };
                 cx.finish_with_report(Phase::RolledBack, message)
             }
             (Direction::Back(cause), Some(failure)) => {
                 let standby = if look.has_standby {
-                    "The standby goes on serving the Services as they were"
+                    "The standby goes on serving the Services"
                 } else {
                     "No standby serves"
                 };
+                let (what, how) = match self.journal.is_restart() {
+                    true => ("restart".to_owned(), "as it was before".to_owned()),
+                    false => (format!("move to {to} mode"), format!("in {from} mode")),
+                };
                 let message = format!(
-                    "The move to {to} mode failed: {cause}. The way back did too: {failure}. {standby}. \
-                     Restart kube-proxy in {from} mode, then run `proxyshift abort`; a running agent does that by itself."
+                    "The {what} failed: {cause}. The way back did too: {failure}. {standby}. \
+                     Restart kube-proxy {how}, then run `proxyshift abort`; a running agent does that by itself."
                 );
                 cx.finish_with_report(Phase::Failed, message)
             }
@@ -310,7 +359,7 @@ impl Move {
 /// A node that was only armed needs nothing more than its standby gone.
 fn first_step(journal: &Journal, has_arrived: bool, look: &Look) -> Step {
     let is_nearly_there = has_arrived || (journal.is_turning_back() && !journal.switched);
-    if is_nearly_there && look.is_synced_in(journal.goal()) { Step::Yield } else { Step::Serve }
+    if is_nearly_there && look.shows_arrival(journal) { Step::Yield } else { Step::Serve }
 }
 
 fn carried(Context { report, .. }: &Context) -> String {

@@ -21,6 +21,7 @@ const NOTICEABLE: Duration = Duration::from_secs(3);
 pub(super) struct Replacement {
     /// The kube-proxy that is in the way.
     old: Option<(Mode, Option<ProcessId>)>,
+    was_goal: bool,
     done_since: Option<Duration>,
     waiting: Waiting,
 }
@@ -50,14 +51,14 @@ impl Move {
         if !foreign_servers.is_empty() && self.journal.involves(Mode::Nftables) {
             cx.attempt(Effect::GuardServers { servers: foreign_servers.clone(), old_process: *old_process });
         }
-        cx.perform([Effect::FindSwitch]);
+        cx.perform([Effect::FindSwitch { is_restart: self.journal.is_restart() }]);
         cx.observe_after(Duration::ZERO, self.journal.is_turning_back(), self.orphan);
         self.awaiting(Task::RequestSwitch)
     }
 
     pub(super) fn request_switch(&mut self, look: Look, cx: &mut Context) -> Progress {
         let (goal, is_way_back) = (self.journal.goal(), self.journal.is_turning_back());
-        let (is_there, waited) = (look.mode() == Some(goal), self.time_in_step(cx));
+        let (is_there, waited) = (look.shows_goal(&self.journal), self.time_in_step(cx));
         // A command from before a crash could otherwise switch the node once the standby has gone. On the
         // way there, one that stays may be kube-proxy's own parent.
         self.orphan = self.orphan.filter(|_| look.is_alive && (is_way_back || !is_there || waited <= GRACE));
@@ -71,7 +72,9 @@ impl Move {
                 return self.complete(format!("kube-proxy runs in {goal} mode"), cx);
             }
             None if is_way_back && !cx.can_restart => return Err(Failure::CannotRestart),
-            None if look.has_standby || is_there => return self.switch(&look, cx),
+            None if look.has_standby || (is_there && !self.journal.is_restart()) => {
+                return self.switch(&look, cx);
+            }
             None if waited <= GRACE => cx.attempt(self.serve()),
             // There is nothing to lose. Even a dead kube-proxy's rules are better than a restart's gap.
             None if look.is_dark && is_way_back => return self.switch(&look, cx),
@@ -84,13 +87,18 @@ impl Move {
     fn switch(&mut self, look: &Look, cx: &mut Context) -> Progress {
         let (mode, announce_at) = (self.journal.goal(), cx.can_restart.then(|| cx.now.clock + NOTICEABLE));
         let waiting = Waiting { awaited: Awaited::Restart(mode), announce_at };
-        let replacement = Replacement { old: look.identity(), done_since: None, waiting };
+        let replacement = Replacement {
+            old: look.identity(),
+            was_goal: look.shows_goal(&self.journal),
+            done_since: None,
+            waiting,
+        };
         self.old_seen = Some(cx.now.clock);
         if cx.can_restart {
             cx.perform([Effect::PrepareSwitch { mode, is_way_back: self.journal.is_turning_back() }]);
         } else {
             let until = cx.now.date.checked_add(self.deadline.saturating_sub(cx.now.clock)).ok();
-            cx.announce(Event::Armed { instructions: instructions(&look.observation, mode), until });
+            cx.announce(Event::Armed { instructions: instructions(&look.observation, &self.journal), until });
             cx.observe_after(Duration::ZERO, false, replacement.process());
         }
         self.awaiting(Task::Replace(replacement))
@@ -124,25 +132,29 @@ impl Move {
         look: Look,
         cx: &mut Context,
     ) -> Progress {
-        if let SwitchStatus::Refused(fault) = look.switch {
-            return Err(fault.into());
-        }
         let (goal, is_same) = (self.journal.goal(), look.identity() == replacement.old);
         let is_quiet = look.switch != SwitchStatus::Working
             && cx.since(*replacement.done_since.get_or_insert(cx.now.clock)) > QUIET;
+        let may_be_earlier =
+            replacement.old.is_none() || (self.journal.is_restart() && self.journal.is_turning_back());
         let is_replaced = match replacement.old {
             // One that comes up now may be an earlier switch's, and this switch about to replace it.
-            None if look.switch == SwitchStatus::Working && self.time_in_step(cx) < 2 * GRACE => false,
+            _ if may_be_earlier
+                && look.switch == SwitchStatus::Working
+                && self.time_in_step(cx) < 2 * GRACE =>
+            {
+                false
+            }
             _ if !is_same && look.mode() == Some(goal) => true,
             // On the way back, a failed command is no matter if kube-proxy is where it should be.
-            Some((mode, _)) if mode == goal => {
+            Some(_) if replacement.was_goal => {
                 is_quiet || (is_same && matches!(look.switch, SwitchStatus::Failed(_)))
             }
             Some((_, Some(_))) => cx.can_restart && !look.is_alive,
             Some((_, None)) => cx.can_restart && look.observation == Observation::Absent,
             None => cx.can_restart && look.switch == SwitchStatus::Done,
         };
-        if !is_replaced && look.mode().is_some_and(|mode| mode != goal) {
+        if !is_replaced && look.mode().is_some() && !look.shows_goal(&self.journal) {
             self.old_seen = Some(cx.now.clock);
         } else {
             self.mark_switched(cx);
@@ -158,7 +170,7 @@ impl Move {
             return Err(fault.into());
         }
         self.keep_waiting(&mut replacement.waiting, cx)?;
-        self.follow(&look, cx);
+        cx.follow(&self.journal, &look);
         cx.observe_after(if cx.can_restart { POLL } else { 4 * POLL }, false, replacement.process());
         self.awaiting(Task::Replace(replacement))
     }
@@ -171,7 +183,10 @@ impl Move {
                 self.complete("skipped, as kube-proxy runs in another mode".into(), cx)
             }
             _ if !look.has_standby => self.complete("skipped, as no standby serves".into(), cx),
-            _ => self.remove_objects(Some(self.journal.leaving()), cx),
+            // ipvs and iptables modes share chains, so it takes the synced kube-proxy to tell what is left over.
+            _ => {
+                self.remove_objects(self.journal.involves(Mode::Nftables).then(|| self.journal.leaving()), cx)
+            }
         }
     }
 
@@ -206,10 +221,8 @@ impl Move {
         cx: &mut Context,
     ) -> Progress {
         let (goal, is_way_back) = (self.journal.goal(), self.journal.is_turning_back());
-        if let SwitchStatus::Refused(fault) = look.switch {
-            return Err(fault.into());
-        }
-        if look.is_synced_in(goal) {
+        self.new_seen = look.shows_goal(&self.journal).then(|| self.new_seen.unwrap_or(cx.now.clock));
+        if look.shows_arrival(&self.journal) {
             let took = self.old_seen.take().filter(|_| !is_way_back).map(|seen| cx.since(seen).as_secs_f64());
             cx.report.first_sync_seconds = cx.report.first_sync_seconds.or(took);
             let families = Vec::from_iter(look.families.into_iter().map(Family::as_str)).join(" and ");
@@ -217,7 +230,9 @@ impl Move {
             return self.complete(format!("{goal} mode has synced {families}"), cx);
         }
         let is_switch_done = match &look.switch {
-            SwitchStatus::Failed(fault) if look.mode() != Some(goal) => return Err(fault.clone().into()),
+            SwitchStatus::Failed(fault) if !look.shows_goal(&self.journal) => {
+                return Err(fault.clone().into());
+            }
             // Someone else's restart takes as long as it takes.
             status => *status != SwitchStatus::Working && cx.can_restart,
         };
@@ -225,15 +240,16 @@ impl Move {
         self.keep_waiting(&mut waiting, cx)?;
         // Someone else may have restarted kube-proxy in the old mode, with the switch still to come.
         if !is_way_back {
-            self.follow(&look, cx);
+            cx.follow(&self.journal, &look);
         }
         // A long sync needs the CPU more than we need to see its end.
-        cx.observe_after((self.time_in_step(cx) / 20).clamp(2 * POLL, Duration::from_secs(1)), true, None);
+        cx.observe_after((self.time_in_step(cx) / 20).clamp(2 * POLL, 5 * POLL), true, None);
         self.awaiting(Task::Sync(startup, waiting))
     }
 
     fn keep_waiting(&self, Waiting { awaited, announce_at }: &mut Waiting, cx: &mut Context) -> Progress {
         self.check_course(cx)?;
+        self.mind_traffic(cx)?;
         let limit = self.patience(cx);
         if announce_at.take_if(|moment| cx.now.clock > *moment).is_some() {
             cx.notice(format!(
@@ -259,7 +275,12 @@ impl Move {
     }
 }
 
-fn instructions(observation: &Observation, goal: Mode) -> String {
+fn instructions(observation: &Observation, journal: &Journal) -> String {
+    const ARMED: &str = "The node is armed: traffic flows whatever happens to kube-proxy.";
+    if journal.is_restart() {
+        return format!("{ARMED} Restart it.");
+    }
+    let goal = journal.goal();
     let stored = observation.proxy().and_then(|proxy| proxy.stored.as_ref());
     let setting = match stored.map(|stored| (stored.document.is_none(), &stored.file)) {
         Some((false, Some(file))) => {
@@ -269,7 +290,5 @@ fn instructions(observation: &Observation, goal: Mode) -> String {
         Some((_, None)) => format!("`--proxy-mode={goal}` on its command line"),
         None => format!("its mode to {goal}"),
     };
-    format!(
-        "The node is armed: traffic flows whatever happens to kube-proxy. Set {setting}, and restart kube-proxy."
-    )
+    format!("{ARMED} Set {setting}, and restart kube-proxy.")
 }

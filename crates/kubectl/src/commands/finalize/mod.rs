@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use proxyshift_cluster::{ProxyDaemonSet, Rest, Split};
-use proxyshift_model::{Mode, Verdict, keys::KUBE_PROXY_LABEL};
+use proxyshift_model::{Action, Mode, Verdict, keys::KUBE_PROXY_LABEL};
 use proxyshift_rollout::{Node, some_of};
 use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page};
 use serde_json::{Value, json};
@@ -74,7 +74,13 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         show_diff(&mut page, &diff(stock.config_file().map_or("", |(_, text)| text), text));
     }
     page.line(PLAIN, "Give every node back to DaemonSet kube-proxy, as it was before the split.");
-    page.line(PLAIN, format!("Restart the pods that the split has made, {} at a time, in {mode} mode: their rules stay in place.", args.parallel));
+    page.line(
+        PLAIN,
+        format!(
+            "Restart the pods that the split has made, {} at a time, in {mode} mode, each behind a standby.",
+            args.parallel
+        ),
+    );
     page.line(PLAIN, format!("Remove the second DaemonSet, its ConfigMap and the label {KUBE_PROXY_LABEL}."));
     format.show(page);
     if args.consent.dry_run {
@@ -143,7 +149,10 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
 fn common_mode(split: &Split, fleet: &Fleet) -> anyhow::Result<Mode> {
     let those =
         |is: &dyn Fn(&Node) -> bool| some_of(fleet.nodes.values().filter(|node| is(node)).map(Node::name));
-    let busy = those(&Node::is_changing);
+    // A restart may be that of an earlier run.
+    let busy = those(&|node| {
+        node.is_changing() && node.running().is_some_and(|request| request.action != Action::Restart)
+    });
     ensure!(busy.is_empty(), "these nodes are in the middle of a change: {busy}");
     let wrong = those(&|node| {
         node.record().kube_proxies.is_some_and(|count| count != 1)

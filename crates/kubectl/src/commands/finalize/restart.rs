@@ -1,15 +1,14 @@
-//! Replaces the pods that a split has made. A rolling update would not wait for each one's sync.
+//! Replaces the pods that a split has made, each behind a standby.
 
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
-use proxyshift_model::{Phase, keys::KUBE_PROXY_LABEL};
-use proxyshift_rollout::{Agent, Node};
+use proxyshift_model::{Action, Phase, Request, keys::KUBE_PROXY_LABEL};
+use proxyshift_rollout::{Agent, Arming, Node, Tracker};
 use proxyshift_terminal::{Format, PLAIN};
 use serde_json::{Map, Value};
-use tokio::time::Instant;
 
 use crate::{
     fleet::Requests,
@@ -49,27 +48,51 @@ pub async fn outdated_pods(
     api.each("list kube-proxy's pods", PODS, &format!("{selector},{HASH_LABEL},{HASH_LABEL}!={hash}"), keep)
         .await?;
     outdated.sort();
-    // An earlier run may have stopped at a kube-proxy that does not sync.
-    let has_failed = |node: &&Node| node.record().verified.is_some_and(|last| last.phase != Phase::Succeeded);
-    let suspects = requests.fleet.nodes.values().filter(has_failed).map(|node| node.name().to_owned());
-    for node in Vec::from_iter(suspects.filter(|name| outdated.iter().all(|(node, _)| node != name))) {
-        await_sync(requests, &node, limit).await?;
+    // An earlier run may have stopped at a kube-proxy that does not work.
+    let has_failed = |node: &&Node| {
+        let is_restart = |request: Request| request.action == Action::Restart;
+        let restart = node.status().filter(|status| status.request.parse().is_ok_and(is_restart));
+        let mut phases = restart
+            .map(|status| status.phase)
+            .into_iter()
+            .chain(node.record().verified.map(|last| last.phase));
+        phases.any(|phase| phase != Phase::Succeeded)
+            && has_agent(node)
+            && outdated.iter().all(|(name, _)| name != node.name())
+    };
+    let suspects =
+        Vec::from_iter(requests.fleet.nodes.values().filter(has_failed).map(|node| node.name().to_owned()));
+    for (node, reply) in requests.ask_all(&suspects, "verify").await? {
+        ensure!(reply.is_success(), "{node} does not verify after its restart: {}", reply.message);
     }
     for group in outdated.chunks(at_once) {
+        arm(requests, group.iter().map(|(node, _)| node)).await?;
         for (_, pod) in group {
             api.delete("restart kube-proxy", &format!("{PODS}/{pod}"), "Background").await?;
         }
+        requests.until(Tracker::is_idle).await?;
+        let replies = std::mem::take(&mut requests.tracker.replies);
         for (node, _) in group {
+            let reply = replies.get(node);
+            if let Some(reply) = reply.filter(|reply| !reply.is_success()) {
+                bail!("{node} has failed its restart: {}", reply.message);
+            }
             let is_up = async || {
                 requests.fleet.follow(Duration::from_millis(100)).await?;
-                let is_up = is_away(requests, node)
-                    || runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}")).await?;
-                Ok(is_up.then_some(()))
+                Ok(match requests.fleet.nodes.get(node).is_none_or(Node::is_not_ready) {
+                    true => Some("gone or not Ready, so not waited for"),
+                    false => runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}"))
+                        .await?
+                        .then_some(match reply {
+                            Some(_) => "restarted behind a standby, and compared",
+                            None => "restarted, with no agent to guard it",
+                        }),
+                })
             };
-            await_that(&format!("kube-proxy on {node}"), limit, is_up).await?;
-        }
-        for (node, _) in group {
-            format.say(PLAIN, format!("{node}: {}", await_sync(requests, node, limit).await?));
+            format.say(
+                PLAIN,
+                format!("{node}: {}", await_that(&format!("kube-proxy on {node}"), limit, is_up).await?),
+            );
         }
     }
 
@@ -100,31 +123,31 @@ async fn runs_on(api: &Rest, node: &str, selector: &str) -> Result<bool, Error> 
     Ok(conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"))
 }
 
-/// A Ready pod has only started. `verify` succeeds once its rules agree with the API.
-async fn await_sync(requests: &mut Requests, node: &String, limit: Duration) -> anyhow::Result<&'static str> {
-    let start = Instant::now();
-    loop {
-        if is_away(requests, node) {
-            return Ok("gone or not Ready, so not waited for");
-        }
-        if requests.fleet.nodes.get(node).is_some_and(|node| node.agent(Timestamp::now()) != Agent::Live) {
-            return Ok("restarted, with no agent to show its sync");
-        }
-        for answer in requests.ask_all(std::slice::from_ref(node), "verify").await?.into_values() {
-            if answer.is_success() {
-                return Ok("restarted, and verified");
-            }
-            if start.elapsed() > limit {
-                bail!("{node} does not verify after its restart: {}", answer.message);
-            }
-        }
-        requests
-            .fleet
-            .follow((start.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30)))
-            .await?;
-    }
+fn has_agent(node: &Node) -> bool {
+    !node.is_not_ready() && node.agent(Timestamp::now()) == Agent::Live && !node.record().observe_only
 }
 
-fn is_away(requests: &Requests, node: &str) -> bool {
-    requests.fleet.nodes.get(node).is_none_or(Node::is_not_ready)
+/// Returns once each node that has an agent waits for its restart.
+async fn arm(requests: &mut Requests, names: impl Iterator<Item = &String>) -> anyhow::Result<()> {
+    let mut fresh = Vec::new();
+    for node in names.filter_map(|name| requests.fleet.nodes.get(name)).filter(|node| has_agent(node)) {
+        match node.running().and(node.status()) {
+            // An earlier run's.
+            Some(status) if node.is_changing() => {
+                requests.tracker.follow(node.name(), &status.request, Timestamp::now())
+            }
+            _ => fresh.push(node.name().to_owned()),
+        }
+    }
+    requests.ask(&fresh, Action::Restart.as_str(), None).await?;
+    requests.until(|open| open.arming(Timestamp::now()) != Arming::Pending).await?;
+    if matches!(requests.tracker.arming(Timestamp::now()), Arming::Armed(_)) {
+        return Ok(());
+    }
+    let failure = requests.tracker.replies.iter().find(|(_, reply)| !reply.is_success());
+    let why = failure.map_or("a node has given up waiting".to_owned(), |(node, reply)| {
+        format!("{node}: {}", reply.message)
+    });
+    requests.ask_all(&requests.tracker.open(), Action::Abort.as_str()).await?;
+    bail!("kube-proxy cannot be restarted safely: {why}")
 }

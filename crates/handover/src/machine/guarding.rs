@@ -1,0 +1,68 @@
+//! Minds the standby of a handover that nobody runs. A frozen one would hide a healthy kube-proxy.
+
+use std::time::Duration;
+
+use proxyshift_model::{Mode, Phase};
+
+use super::context::{Context, Transition};
+use crate::{Effect, Input, Journal, Look};
+
+const POLL: Duration = Duration::from_millis(100);
+/// After a switch has been called off, the restart that it asked for may still come.
+const LAST_RESTART: Duration = Duration::from_secs(15);
+
+pub(super) struct Guarding {
+    journal: Journal,
+    began: Duration,
+    /// `None` until it has chosen.
+    is_serving: Option<bool>,
+    has_read_rules: bool,
+}
+
+impl Guarding {
+    pub fn begin(journal: Journal, cx: &mut Context) -> Box<Guarding> {
+        cx.perform([Effect::WatchServices]);
+        cx.observe(true);
+        Box::new(Guarding { journal, began: cx.now.clock, is_serving: None, has_read_rules: true })
+    }
+
+    pub fn on(&mut self, input: Input, cx: &mut Context) -> Option<Transition> {
+        if cx.is_abort_asked {
+            return Some(cx.finish_plainly(Phase::Succeeded, "Another process has the handover.".into()));
+        }
+        let mut needs_rules = false;
+        if let Input::Observed(look) = input {
+            cx.follow(&self.journal, &look);
+            let may_yield = self.may_yield_to(&look, cx);
+            match self.is_serving {
+                Some(false) if may_yield => {}
+                _ if may_yield && look.is_synced => {
+                    cx.attempt(Effect::CarryAffinity);
+                    cx.attempt(Effect::RemoveStandby);
+                    self.is_serving = Some(false);
+                }
+                // The rules take long to read on a large node.
+                Some(true) => needs_rules = may_yield,
+                _ => {
+                    cx.attempt(Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) });
+                    self.is_serving = Some(true);
+                }
+            }
+        }
+        let pause = if needs_rules && self.has_read_rules { 10 * POLL } else { POLL };
+        self.has_read_rules = needs_rules;
+        cx.observe_after(pause, needs_rules, None);
+        None
+    }
+
+    /// In front of the old kube-proxy the standby follows its rules, and the node stays armed for as long as was asked.
+    fn may_yield_to(&self, look: &Look, cx: &Context) -> bool {
+        let Some(proxy) = look.observation.proxy().filter(|proxy| proxy.sync.latest().is_some()) else {
+            return false;
+        };
+        match (self.journal.is_turning_back(), self.journal.is_goal(proxy)) {
+            (true, is_goal) => is_goal && cx.since(self.began) > LAST_RESTART,
+            (false, is_goal) => is_goal || cx.since(self.began) > cx.options.timeout,
+        }
+    }
+}

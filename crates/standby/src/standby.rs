@@ -1,0 +1,188 @@
+//! A copy of the routes that stays current, whether or not it serves.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
+
+use proxyshift_dataplane::catalogue::IPVS_LINK;
+use proxyshift_kernel::links;
+use proxyshift_model::{Family, Frontend, Protocol, Route, ServiceEvent};
+
+use crate::{ApiView, Error, Options, Routes, Tables, affinity, placements, stuck, tables};
+
+/// A look through conntrack takes as long as its table is large. It may take this share of the time.
+const SWEEP_SHARE: u32 = 4;
+
+#[derive(Default)]
+pub struct Standby {
+    routes: Arc<Routes>,
+    api: ApiView,
+    /// While it is false, the old kube-proxy's rules alone decide.
+    pub follows_api: bool,
+    /// While it should serve.
+    options: Option<Options>,
+    tables: Option<Tables>,
+    node_addresses: BTreeSet<IpAddr>,
+    /// Those whose flows may lead nowhere now.
+    unswept: BTreeSet<Frontend>,
+    next_sweep: Option<Instant>,
+    is_unsaved: bool,
+}
+
+impl Standby {
+    pub fn routes(&self) -> Arc<Routes> {
+        self.routes.clone()
+    }
+
+    pub fn api(&self) -> &ApiView {
+        &self.api
+    }
+
+    /// Whether the routes have changed since the last call.
+    pub fn take_unsaved(&mut self) -> bool {
+        std::mem::take(&mut self.is_unsaved)
+    }
+
+    /// Starts from these routes, and writes nothing yet.
+    pub fn adopt(&mut self, routes: Routes) -> Result<(), Error> {
+        let own = links::read()?.into_iter().filter(|link| link.name != IPVS_LINK);
+        self.node_addresses = own.flat_map(|link| link.addresses).map(|address| address.addr()).collect();
+        self.routes = Arc::new(Routes { affinity: affinity::merge(routes.affinity), ..routes });
+        (self.options, self.tables, self.follows_api) = (None, None, false);
+        self.api.learn(&self.routes, &self.node_addresses);
+        self.api.compare(&self.routes);
+        Ok(())
+    }
+
+    /// Says how many stuck connections it has released.
+    pub fn serve(&mut self, options: Options) -> Result<usize, Error> {
+        let options = Options { node_addresses: self.node_addresses.clone(), ..options };
+        // The table that is replaced may be an earlier process's.
+        self.note_placements()?;
+        self.tables = None;
+        self.tables = Some(Tables::write(&self.routes, options.clone())?);
+        self.options = Some(options);
+        self.unswept = self.routes.routes().map(|(frontend, _)| *frontend).collect();
+        self.sweep()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.options.is_some()
+    }
+
+    /// Leaves the kernel's tables as they are from now on.
+    pub fn let_go(&mut self) {
+        (self.options, self.tables) = (None, None);
+    }
+
+    pub fn withdraw(&mut self) -> Result<(), Error> {
+        let noted = self.note_placements();
+        self.let_go();
+        tables::remove()?;
+        noted
+    }
+
+    /// Takes the clients that the standby has placed into the routes.
+    pub fn note_placements(&mut self) -> Result<(), Error> {
+        let placed = placements::read(&self.routes)?;
+        if !placed.is_empty() {
+            let records = &mut Arc::make_mut(&mut self.routes).affinity;
+            *records = affinity::merge(records.drain(..).chain(placed));
+        }
+        Ok(())
+    }
+
+    /// Takes a later reading of the old kube-proxy's rules.
+    pub fn follow_rules(&mut self, next: Routes) -> Result<(), Error> {
+        let old = self.routes();
+        let all = old.routes().chain(next.routes()).map(|(frontend, _)| *frontend);
+        let before = self.before(all.map(|frontend| (frontend, next.route(&frontend))))?;
+        let is_alike = self.routes.has_the_frame_of(&next);
+        // The old rules have seen no client since the standby began to serve.
+        let affinity = affinity::merge(next.affinity.iter().chain(&self.routes.affinity).copied());
+        self.routes = Arc::new(Routes { affinity, ..next });
+        self.api.compare(&self.routes);
+        self.tables.take_if(|_| !is_alike);
+        self.write(&before)
+    }
+
+    pub(crate) fn hear(&mut self, event: ServiceEvent) {
+        self.api.hear(event, &self.routes, &self.node_addresses);
+    }
+
+    /// Writes the API's changes, and the whole standby if something has flushed it.
+    pub fn catch_up(&mut self) -> Result<(), Error> {
+        let due = if self.follows_api { self.api.take_due(&self.routes) } else { Vec::new() };
+        // A terminating pod keeps its flows, and leaves with no change to the route.
+        self.unswept
+            .extend(due.iter().map(|(frontend, _)| *frontend).filter(|one| one.protocol == Protocol::Udp));
+        let before = self.before(due.iter().map(|(frontend, route)| (*frontend, route.as_ref())))?;
+        for (frontend, route) in due.into_iter().filter(|(frontend, _)| before.contains_key(frontend)) {
+            Arc::make_mut(&mut self.routes).set(frontend, route);
+        }
+        self.write(&before)
+    }
+
+    /// What the frontends that are about to change are now. Their clients are noted first, and so stay.
+    fn before<'a>(
+        &mut self,
+        next: impl Iterator<Item = (Frontend, Option<&'a Route>)>,
+    ) -> Result<BTreeMap<Frontend, Option<Route>>, Error> {
+        let changing = next.filter(|(frontend, route)| self.routes.route(frontend) != *route);
+        let before = BTreeMap::from_iter(
+            changing.map(|(frontend, _)| (frontend, self.routes.route(&frontend).cloned())),
+        );
+        if before.values().flatten().any(|route| route.affinity.is_some()) {
+            self.note_placements()?;
+        }
+        Ok(before)
+    }
+
+    fn write(&mut self, before: &BTreeMap<Frontend, Option<Route>>) -> Result<(), Error> {
+        self.is_unsaved |= !before.is_empty();
+        let Some(options) = &self.options else { return Ok(()) };
+        let is_written = self.tables.as_mut().is_some_and(|tables| {
+            tables.change(&self.routes, before).is_ok() && tables.exist(&self.routes).unwrap_or(false)
+        });
+        if !is_written {
+            return self.serve(options.clone()).map(drop);
+        }
+        let may_stick = |(frontend, old): &(&Frontend, &Option<Route>)| {
+            frontend.protocol == Protocol::Udp || old.is_none()
+        };
+        self.unswept.extend(before.iter().filter(may_stick).map(|(frontend, _)| *frontend));
+        if !self.unswept.is_empty() && self.next_sweep <= Some(Instant::now()) {
+            self.sweep()?;
+        }
+        Ok(())
+    }
+
+    fn sweep(&mut self) -> Result<usize, Error> {
+        let (start, frontends) = (Instant::now(), std::mem::take(&mut self.unswept));
+        let serves = |frontend: &Frontend, backend: SocketAddr| {
+            let claim = self.api.declared.as_ref().and_then(|declared| declared.claim(frontend));
+            self.routes.route(frontend).is_some_and(|route| {
+                route.backends().contains(&backend)
+                    || claim.is_some_and(|claim| claim.endpoints.iter().any(|one| one.address == backend))
+            })
+        };
+        let released = stuck::release(&frontends, serves);
+        self.next_sweep = Some(start + SWEEP_SHARE * start.elapsed());
+        released
+    }
+
+    /// How many ready endpoints the Service with this health-check port has here, while the API decides.
+    pub fn local_endpoints(&self, check: SocketAddr) -> Option<usize> {
+        let all = self.api.declared.as_ref().filter(|_| self.follows_api)?.frontends.iter();
+        let mut claims = all
+            .filter(|(frontend, _)| frontend.family() == Family::of(check.ip()))
+            .flat_map(|(_, claims)| claims);
+        let Some(claim) = claims.find(|claim| claim.health_check_port == Some(check.port())) else {
+            return Some(0);
+        };
+        claim.endpoints.iter().filter(|one| one.ready).map(|one| one.on_this_node.map(usize::from)).sum()
+    }
+}
