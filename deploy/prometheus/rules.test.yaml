@@ -541,6 +541,48 @@ tests:
         exp_samples:
           - {labels: '{instance="stuck", step="sync", severity="warning"}', value: 1}
 
+  - name: ProxyshiftStandbyFrozen
+    interval: 1m
+    input_series:
+      - series: 'proxyshift_source_up{instance="unsynced", source="api"}'
+        values: 0x5
+      - series: 'proxyshift_standby_age_seconds{instance="unsynced"}'
+        values: 1+60x5
+      - series: 'proxyshift_handover_step{instance="unsynced", step="sync"}'
+        values: 1x5
+      - series: 'proxyshift_mode{instance="unsynced", mode="nftables"}'
+        values: 1x5
+      - series: 'proxyshift_source_up{instance="absent", source="api"}'
+        values: 0x5
+      - series: 'proxyshift_standby_age_seconds{instance="absent"}'
+        values: 1+60x5
+      - series: 'proxyshift_handover_step{instance="absent", step="switch"}'
+        values: 1x5
+      - series: 'proxyshift_mode{instance="absent", mode="nftables"}'
+        values: 0x5
+      - series: 'proxyshift_source_up{instance="armed", source="api"}'
+        values: 0x5
+      - series: 'proxyshift_standby_age_seconds{instance="armed"}'
+        values: 1+60x5
+      - series: 'proxyshift_handover_step{instance="armed", step="switch"}'
+        values: 1x5
+      - series: 'proxyshift_mode{instance="armed", mode="nftables"}'
+        values: 1x5
+      - series: 'proxyshift_source_up{instance="following", source="api"}'
+        values: 1x5
+      - series: 'proxyshift_standby_age_seconds{instance="following"}'
+        values: 1+60x5
+      - series: 'proxyshift_handover_step{instance="following", step="sync"}'
+        values: 1x5
+      - series: 'proxyshift_mode{instance="following", mode="nftables"}'
+        values: 0x5
+    promql_expr_test:
+      - expr: count without (alertname, alertstate) (ALERTS{alertname="ProxyshiftStandbyFrozen", alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{instance="unsynced", source="api", severity="critical"}', value: 1}
+          - {labels: '{instance="absent", source="api", severity="critical"}', value: 1}
+
   - name: ProxyshiftStandbyTooOld
     interval: 1m
     input_series:

@@ -33,7 +33,10 @@ impl Ending {
             }
             (_, report) => Outcome { phase, message, summary: report.as_ref().map_or(json!({}), summary) },
         };
-        Ending { outcome, report: report.filter(|report| report.from != report.to) }
+        Ending {
+            outcome,
+            report: report.filter(|report| report.from != report.to || !report.steps.is_empty()),
+        }
     }
 }
 

@@ -40,7 +40,8 @@ fn endpoints<'a>(
         let same = ports.filter(|target| target.name == port.name && target.protocol() == port.protocol());
         for number in same.filter_map(Port::number) {
             found.extend(slice.endpoints.iter().flatten().filter_map(|endpoint| {
-                Some((SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, number), endpoint))
+                let address = endpoint.addresses.first()?.parse::<IpAddr>().ok()?.to_canonical();
+                (Family::of(address) == family).then_some((SocketAddr::new(address, number), endpoint))
             }));
         }
     }
@@ -83,6 +84,7 @@ fn route(service: &Service, endpoints: &[(SocketAddr, &Endpoint)], place: &Place
         hinted: ready.count() > 0 && hinted.iter().any(Option::is_some),
         preferred: hinted.into_iter().flatten().find(|chosen| !chosen.is_empty()).unwrap_or_default(),
         is_external: false,
+        is_exposed: false,
         health_check_port: spec.health_check_node_port,
         source_ranges: Vec::new(),
         affinity: (spec.session_affinity == "ClientIP").then(|| seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS)),
@@ -119,7 +121,10 @@ fn frontends(
     let node_port = port.node_port.map(|number| Frontend::node_port(family, protocol, number));
     let open = spec.external_ips.iter().filter_map(at).chain(node_port);
     all.extend(open.map(|frontend| (frontend, external())));
-    all.push((Frontend::at(SocketAddr::new(cluster_ip, number), protocol), internal));
+    all.push((
+        Frontend::at(SocketAddr::new(cluster_ip, number), protocol),
+        DeclaredRoute { is_exposed: !all.is_empty(), ..internal },
+    ));
     Some(all)
 }
 
@@ -224,7 +229,8 @@ mod tests {
         };
         let endpoints = json!([
             {"addresses": ["10.0.0.1", "10.0.0.9"], "nodeName": "here", "hints": {"forZones": [{"name": "z"}]}},
-            {"addresses": ["10.0.0.2"], "conditions": {"ready": false, "serving": true, "terminating": true}},
+            {"addresses": ["fd00::2"]},
+            {"addresses": ["::ffff:10.0.0.2"], "conditions": {"ready": false, "serving": true, "terminating": true}},
             {"addresses": ["10.0.0.3"], "conditions": {"ready": false, "serving": false, "terminating": true}},
             {"addresses": ["10.0.0.4"], "conditions": {"ready": false}},
         ]);

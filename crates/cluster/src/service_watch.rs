@@ -8,6 +8,7 @@ use kube::{
     runtime::watcher::{Config, Event},
 };
 use proxyshift_model::{Claims, Declared, Release, ServiceEvent};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     Backoff, Error, Rest,
@@ -16,6 +17,7 @@ use crate::{
     services::{EndpointSlice, HEADLESS_LABEL, OTHER_PROXY_LABEL, SERVICE_LABEL, Service},
 };
 
+const STEADY: Duration = Duration::from_secs(30);
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 /// Whose view of the Services is wanted.
@@ -62,19 +64,18 @@ impl Rest {
     pub async fn watch_services(self, viewer: Viewer, tell: impl Fn(ServiceEvent)) {
         let mut backoff = Backoff::default();
         loop {
-            if let Err(error) = self.watch_until_broken(&viewer, &tell, &mut backoff).await {
-                tell(ServiceEvent::Lost(error.to_string()));
-                tokio::time::sleep(backoff.pause_after(&error)).await;
+            let start = Instant::now();
+            let Err(error) = self.watch_until_broken(&viewer, &tell).await else { continue };
+            tell(ServiceEvent::Lost(error.to_string()));
+            // An account that may list but not watch fails at once, each time.
+            if start.elapsed() > STEADY {
+                backoff.reset();
             }
+            sleep(backoff.pause_after(&error)).await;
         }
     }
 
-    async fn watch_until_broken(
-        &self,
-        viewer: &Viewer,
-        tell: &impl Fn(ServiceEvent),
-        backoff: &mut Backoff,
-    ) -> Result<(), Error> {
+    async fn watch_until_broken(&self, viewer: &Viewer, tell: &impl Fn(ServiceEvent)) -> Result<(), Error> {
         let [of_services, of_slices] = viewer.selectors().map(|labels| Config::default().labels(&labels));
         let services = self.watch("watch Services", of_services).map(|event| event.map(Update::Service));
         let slices = self.watch("watch EndpointSlices", of_slices).map(|event| event.map(Update::Slice));
@@ -89,7 +90,6 @@ impl Rest {
                 Update::Service(Event::InitDone) | Update::Slice(Event::InitDone) => {
                     is_listed[usize::from(matches!(update, Update::Slice(_)))] = true;
                     if is_listed == [true; 2] {
-                        backoff.reset();
                         tell(ServiceEvent::Listed(cache.declared()));
                     }
                 }

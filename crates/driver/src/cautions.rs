@@ -1,7 +1,7 @@
 //! What a handover cannot keep, said before it starts.
 
 use proxyshift_kernel::ipvs::VirtualServer;
-use proxyshift_model::{KubeProxy, Mode, Protocol, Release, counted};
+use proxyshift_model::{Form, KubeProxy, Mode, Protocol, Release, counted};
 use proxyshift_standby::Routes;
 
 pub(crate) fn foresee(
@@ -15,6 +15,10 @@ pub(crate) fn foresee(
         .routes()
         .any(|(frontend, route)| frontend.protocol == Protocol::Udp && !route.backends().is_empty());
     let cautions = [
+        (
+            proxy.mode == to && proxy.process.as_ref().is_some_and(|process| process.form == Form::Pod),
+            "the rehearsal ran this pod's image and configuration, and the next pod's may differ".to_owned(),
+        ),
         (
             to == Mode::Ipvs && sticky > 0,
             format!(

@@ -96,6 +96,11 @@ impl Journal {
             && !(self.is_restart() && leaving.is_some() && proxy.process_id() == leaving)
     }
 
+    /// For the kube-proxy that runs as it turns back.
+    pub(crate) fn reject(&mut self, process: Option<ProcessId>) {
+        self.rejected_process = process.filter(|_| self.is_restart() && process != self.old_process);
+    }
+
     /// Whether the standby copies this one's rules.
     pub fn is_origin(&self, proxy: &KubeProxy) -> bool {
         proxy.mode == self.from && (!self.is_restart() || proxy.process_id() == self.old_process)

@@ -19,8 +19,8 @@ pub enum Request {
     Abort { interrupted: Option<(Mode, Mode)> },
     /// Ends a handover that nobody runs, in whichever of its two modes kube-proxy has synced.
     Settle,
-    /// Keeps the standby of a handover that nobody runs current, or out of a healthy kube-proxy's way, until
-    /// it is aborted. It switches nothing, and leaves the journal as it is.
+    /// Keeps the standby of a handover that nobody runs current, until it can yield to a healthy kube-proxy or
+    /// is aborted. It switches nothing, and leaves the journal as it is.
     Guard,
 }
 

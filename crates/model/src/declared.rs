@@ -29,6 +29,8 @@ pub struct DeclaredRoute {
     pub preferred: Vec<SocketAddr>,
     /// It is no ClusterIP.
     pub is_external: bool,
+    /// The Service has such a frontend for this port.
+    pub is_exposed: bool,
     pub health_check_port: Option<u16>,
     /// Of this frontend's family. Empty for everyone.
     pub source_ranges: Vec<IpNet>,

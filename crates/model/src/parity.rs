@@ -36,7 +36,7 @@ pub struct Comparison<'a> {
     pub old_mode: Mode,
     pub new_mode: Mode,
     pub declared: Option<&'a Declared>,
-    /// Those that the API has been seen to change. The old rules say nothing of them.
+    /// Those that the API has been seen to change. kube-proxy may trail in their backends.
     pub changed: &'a BTreeSet<Frontend>,
     /// The operator has accepted that the new mode masquerades differently, or drops under a Local policy.
     pub carry_over_waived: bool,
@@ -92,7 +92,9 @@ impl Parity {
                 .earlier
                 .is_some_and(|earlier| earlier.disputed.get(frontend).map(Option::as_ref) != Some(after));
             match (how.declared.map(|declared| declared.disagreement(frontend, after)), change) {
-                (objection, _) if how.changed.contains(frontend) => {
+                (objection, Change::Backends | Change::Added | Change::Removed)
+                    if how.changed.contains(frontend) =>
+                {
                     self.changed_meanwhile += 1;
                     self.trailing.extend(objection.flatten().map(|_| frontend.family()));
                 }
@@ -345,7 +347,7 @@ mod tests {
     }
 
     #[test]
-    fn a_frontend_that_the_api_has_changed_is_never_wrong() {
+    fn backends_that_the_api_has_changed_are_never_wrong() {
         let (old, declared, mut parity) = (map(&["a am am"]), Declared::default(), Parity::default());
         let changed = &old.routes.keys().copied().collect();
         let how = Comparison {
@@ -353,8 +355,10 @@ mod tests {
             changed,
             ..Comparison::between(Mode::Iptables, Mode::Nftables)
         };
-        parity.compare(&old, &map(&["bm bm bm"]), how);
+        parity.compare(&old, &map(&["b bm bm"]), how);
         assert!(parity.holds() && parity.trailing == [Family::V4].into(), "{parity:?}");
+        parity.compare(&old, &map(&["am am am"]), how);
+        assert!(!parity.holds());
     }
 
     #[test]

@@ -52,6 +52,9 @@ impl Predictor {
         let [from_pod, from_host, from_outside] = Client::ALL.map(|client| {
             let (backends, masquerade) = match (claim.is_external, claim.local_only, client) {
                 (false, false, _) => (&anywhere, self.masquerades[client as usize]),
+                (false, true, _) if is_ipvs && claim.is_exposed && local.is_empty() => {
+                    (&anywhere, self.masquerades[client as usize])
+                }
                 (false, true, _) => (&local, self.masquerades[client as usize]),
                 (true, false, _) => (&anywhere, true),
                 (true, true, _) if is_ipvs => (if local.is_empty() { &anywhere } else { &local }, false),
@@ -146,6 +149,7 @@ mod tests {
             (Nftables, "ars", claim(true, true, true), "r r* a"),
             (Nftables, "r", claim(true, true, false), "r r* dropped"),
             (Ipvs, "r", claim(false, true, false), "rejected rejected rejected"),
+            (Ipvs, "r", DeclaredRoute { is_exposed: true, ..claim(false, true, false) }, "r r* r*"),
             (Ipvs, "ar", claim(true, true, false), "a a a"),
             (Ipvs, "r", claim(true, true, false), "r r r"),
         ] {

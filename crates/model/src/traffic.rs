@@ -1,10 +1,10 @@
 //! Judges a move by the node's real traffic: whether what was answered still is.
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr, ops, time::Duration};
+use std::{collections::BTreeMap, fmt, ops, time::Duration};
 
 use serde::Serialize;
 
-use crate::{Client, Frontend, Signal, SignalVerdict, counted};
+use crate::{Client, DeclaredRoute, Frontend, Route, Signal, SignalVerdict, counted};
 
 /// With fewer answers so far, nothing is known of a frontend.
 const LEAST_ANSWERS: u64 = 3;
@@ -44,7 +44,8 @@ pub struct Suspect {
     pub frontend: Frontend,
     pub client: Client,
     count: Count,
-    backends: Vec<SocketAddr>,
+    /// When it last answered as usual.
+    route: Option<Route>,
 }
 
 #[derive(Default)]
@@ -56,10 +57,10 @@ pub struct Witness {
 
 #[derive(Default)]
 struct Record {
-    /// What was found usual, in how long, and with which backends at the last.
+    /// What was found usual, in how long, and by which route at the last.
     usual: Count,
     usual_for: Duration,
-    backends: Vec<SocketAddr>,
+    route: Option<Route>,
     /// The count and the time at which the doubt begins.
     judged: (Count, Duration),
     last_asked: (u64, Duration),
@@ -80,7 +81,7 @@ impl Witness {
         &mut self,
         counts: &Counts,
         now: Duration,
-        backends: impl Fn(&Frontend, Client) -> Vec<SocketAddr>,
+        route: impl Fn(&Frontend) -> Option<Route>,
     ) -> (Traffic, Vec<Suspect>) {
         let (mut traffic, mut suspects, mut last_kept) = (Traffic::default(), Vec::new(), None);
         for (key @ &(frontend, client), &total) in counts {
@@ -99,13 +100,8 @@ impl Witness {
                 record.last_asked = (total.asked, now);
             }
             match record.missing(count, age) {
-                Some(due) if due >= LEAST_DUE && age >= SHORTEST_FAULT => {
-                    suspects.push(Suspect {
-                        frontend,
-                        client,
-                        count,
-                        backends: std::mem::take(&mut record.backends),
-                    });
+                Some(true) if age >= SHORTEST_FAULT => {
+                    suspects.push(Suspect { frontend, client, count, route: record.route.take() });
                     *record = Record { judged: (total, now), ..Record::default() };
                 }
                 Some(_) if now.saturating_sub(record.last_asked.1) < LONGEST_SILENCE => {
@@ -113,7 +109,7 @@ impl Witness {
                 }
                 _ => {
                     (record.usual, record.usual_for) = (record.usual + count, record.usual_for + age);
-                    (record.judged, record.backends) = ((total, now), backends(&frontend, client));
+                    (record.judged, record.route) = ((total, now), route(&frontend));
                 }
             }
         }
@@ -122,22 +118,31 @@ impl Witness {
 }
 
 impl Record {
-    /// How many answers were due, if under half of them came. More clients that were never let in
+    /// If under half of the answers that were due came: whether that is enough to go by. More clients that were never let in
     /// lower that share too, but not the answers' rate.
-    fn missing(&self, count: Count, age: Duration) -> Option<f64> {
+    fn missing(&self, count: Count, age: Duration) -> Option<bool> {
         let (answered, usual) = (count.answered as f64, self.usual.answered as f64);
         let due = count.asked as f64 * (usual / self.usual.asked as f64).min(1.0);
         let at_usual_rate = usual * age.as_secs_f64() / self.usual_for.as_secs_f64();
         (self.usual.answered >= LEAST_ANSWERS && answered < due / 2.0 && answered < 0.75 * at_usual_rate)
-            .then_some(due)
+            .then_some(due >= LEAST_DUE && at_usual_rate >= LEAST_ANSWERS as f64)
     }
 }
 
 impl Suspect {
-    /// Whether the backends that answered have gone, or some answer and others are new.
-    pub fn is_explained_by(&self, backends: &[SocketAddr]) -> bool {
-        !self.backends.iter().any(|then| backends.contains(then))
-            || (self.count.answered > 0 && self.backends != backends)
+    /// Whether the backends that answered have gone, some answer and others are new, or other clients are allowed.
+    pub fn is_explained_by(&self, route: Option<&Route>) -> bool {
+        let Some((then, now)) = self.route.as_ref().zip(route) else { return true };
+        let [old, new] = [then, now].map(|route| route.handling(self.client).backends());
+        !old.iter().any(|one| new.contains(one))
+            || (self.count.answered > 0 && old != new)
+            || then.allowed_sources != now.allowed_sources
+    }
+
+    /// Whether none of the backends that answered is still ready. One that terminates may have closed its port.
+    pub fn is_explained_by_api(&self, claim: Option<&DeclaredRoute>) -> bool {
+        let old = self.route.as_ref().map_or(&[][..], |route| route.handling(self.client).backends());
+        !claim.iter().flat_map(|claim| &claim.endpoints).any(|one| one.ready && old.contains(&one.address))
     }
 }
 
@@ -208,9 +213,17 @@ impl ops::Sub for Count {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Protocol;
+    use crate::{DeclaredEndpoint, Handling, Protocol};
 
-    fn backend(port: u16) -> SocketAddr {
+    fn route(ports: &[u16]) -> Route {
+        let [from_pod, from_host, from_outside] = [(); 3].map(|()| Handling::Forward {
+            backends: ports.iter().copied().map(backend).collect(),
+            masquerade: false,
+        });
+        Route { from_pod, from_host, from_outside, allowed_sources: None, affinity: None }
+    }
+
+    fn backend(port: u16) -> std::net::SocketAddr {
         ([10, 0, 0, 1], port).into()
     }
 
@@ -222,7 +235,7 @@ mod tests {
             let (answered, asked) = word.trim_end_matches('|').split_once('/').unwrap();
             total = total + Count { asked: asked.parse().unwrap(), answered: answered.parse().unwrap() };
             let (counts, now) = ([(key, total)].into(), Duration::from_secs(second as u64));
-            let suspect = witness.read(&counts, now, |_, _| vec![backend(1), backend(2)]).1.pop();
+            let suspect = witness.read(&counts, now, |_| Some(route(&[1, 2]))).1.pop();
             word.ends_with('|').then(|| witness.arrive(&counts, now));
             Some((second, suspect?))
         })
@@ -240,6 +253,7 @@ mod tests {
             ("0/50 0/50 0/50 0/50 0/50", None),
             ("5/5 0/2 0/1 0/1 0/1 0/1 0/0 0/1 0/0 0/0 0/0 0/0 0/0 0/0 0/0 0/1", None),
             // Clients that a policy keeps out, from the start or all at once.
+            ("1/1 0/0 0/0 0/0 1/1 0/0 0/0 0/0 0/0 1/1 0/4 0/2 0/2 0/2 0/2", None),
             ("3/90 0/20 0/20 0/20 0/20", None),
             ("20/20 20/500 20/500 20/500 20/500", None),
             // The standby's fault, which the new rules do not have.
@@ -260,11 +274,18 @@ mod tests {
             (&[3], [true, true]),
             (&[], [true, true]),
         ] {
-            let now = Vec::from_iter(ports.iter().copied().map(backend));
             assert_eq!(
-                [&silent, &partly].map(|suspect| suspect.is_explained_by(&now)),
+                [&silent, &partly].map(|suspect| suspect.is_explained_by(Some(&route(ports)))),
                 expected,
                 "{ports:?}"
+            );
+        }
+        assert!(silent.is_explained_by(Some(&Route { allowed_sources: Some([].into()), ..route(&[1, 2]) })));
+        for ready in [true, false] {
+            let endpoints = vec![DeclaredEndpoint { address: backend(1), ready, on_this_node: None }];
+            assert_eq!(
+                silent.is_explained_by_api(Some(&DeclaredRoute { endpoints, ..DeclaredRoute::default() })),
+                !ready
             );
         }
     }

@@ -81,6 +81,11 @@ impl ApiView {
         self.predictors = learnt.collect();
     }
 
+    /// `None` while changes may be missing from it.
+    pub fn current(&self) -> Option<&Declared> {
+        self.declared.as_ref().filter(|_| self.problem.is_none())
+    }
+
     pub fn is_anothers(&self) -> bool {
         self.is_anothers
     }
@@ -96,7 +101,8 @@ impl ApiView {
 
     /// What each frontend that is due should be.
     pub(crate) fn take_due(&mut self, routes: &Routes) -> Vec<(Frontend, Option<Route>)> {
-        let due = std::mem::take(&mut self.due);
+        // The old rules may have gone on since the watch broke.
+        let due = if self.problem.is_none() { std::mem::take(&mut self.due) } else { BTreeSet::new() };
         due.into_iter().filter_map(|frontend| Some((frontend, self.route(&frontend, routes)?))).collect()
     }
 
@@ -163,6 +169,7 @@ mod tests {
                     declared.add(claims(services));
                     view.hear(ServiceEvent::Listed(declared), &routes, &own)
                 }
+                (("lost", why), _) => view.hear(ServiceEvent::Lost(why.into()), &routes, &own),
                 (_, Some((before, now))) => view.hear(
                     ServiceEvent::Changed { before: claims(before), now: claims(now) },
                     &routes,
@@ -194,6 +201,8 @@ mod tests {
             ("list Kk Aa, Aa > Ab, copy Kk Aa", "Ab"),
             ("list Kk Aa, copy Kk Aa, Aa > Ab, sync Kk Ab", ""),
             ("list Kk Aa, copy Kk Aa, Aa > Ab, Ab > Ac, sync Kk Ab", "Ac"),
+            ("list Kk Aa, copy Kk Aa, Aa > Ab, lost it, sync Kk Ac", ""),
+            ("list Kk Aa, copy Kk Aa, Aa > Ab, lost it, sync Kk Ac, list Kk Ad", "Ad"),
             // What differed from the start stays, unless the API came too late to tell.
             ("list Kk Aa, copy Kk Ab Cc", ""),
             ("copy Kk Ab Cc, list Kk Aa", "Aa C-"),

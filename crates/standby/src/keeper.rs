@@ -3,15 +3,15 @@
 use std::{
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        mpsc::{self, Receiver, Sender},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use proxyshift_model::ServiceEvent;
 
-use crate::{Error, Standby};
+use crate::{Error, Standby, stuck};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -35,12 +35,17 @@ pub struct Keeper {
 impl Keeper {
     pub fn start(standby: Shared) -> std::io::Result<Keeper> {
         let ((inbox, messages), (failed, failures)) = (mpsc::channel(), mpsc::sync_channel(1));
+        let ((keep_sweeping, ended), swept) = (mpsc::channel(), standby.clone());
+        let sweeper = thread::Builder::new().name("sweeper".into()).spawn(move || sweep(&swept, &ended))?;
         let keep = move || {
             loop {
                 let first = messages.recv_timeout(POLL);
                 let mut standby = standby.lock();
                 for message in first.into_iter().chain(messages.try_iter()) {
-                    let Some(event) = message else { return };
+                    let Some(event) = message else {
+                        drop((standby, keep_sweeping));
+                        return drop(sweeper.join());
+                    };
                     standby.hear(event);
                 }
                 standby.catch_up().unwrap_or_else(|error| drop(failed.try_send(error)));
@@ -71,5 +76,20 @@ impl Drop for Keeper {
     fn drop(&mut self) {
         let _ = self.inbox.send(None);
         let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A look through conntrack takes as long as its table is large, so it has a thread of its own, and rests between.
+fn sweep(standby: &Shared, ended: &Receiver<()>) {
+    let mut rest = Duration::ZERO;
+    while ended.recv_timeout(rest.max(POLL / 2)) == Err(RecvTimeoutError::Timeout) {
+        let (start, frontends) = (Instant::now(), std::mem::take(&mut standby.lock().unswept));
+        if !frontends.is_empty()
+            && stuck::release(&frontends, |frontend, backend| standby.lock().serves(frontend, backend))
+                .is_err()
+        {
+            standby.lock().unswept.extend(frontends);
+        }
+        rest = 3 * start.elapsed();
     }
 }

@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Instant,
 };
 
 use proxyshift_dataplane::catalogue::IPVS_LINK;
@@ -12,9 +11,6 @@ use proxyshift_kernel::links;
 use proxyshift_model::{Family, Frontend, Protocol, Route, ServiceEvent};
 
 use crate::{ApiView, Error, Options, Routes, Tables, affinity, placements, stuck, tables};
-
-/// A look through conntrack takes as long as its table is large. It may take this share of the time.
-const SWEEP_SHARE: u32 = 4;
 
 #[derive(Default)]
 pub struct Standby {
@@ -27,8 +23,9 @@ pub struct Standby {
     tables: Option<Tables>,
     node_addresses: BTreeSet<IpAddr>,
     /// Those whose flows may lead nowhere now.
-    unswept: BTreeSet<Frontend>,
-    next_sweep: Option<Instant>,
+    pub(crate) unswept: BTreeSet<Frontend>,
+    /// What the old rules had for those that have taken a change from the API.
+    overtaken: BTreeMap<Frontend, Option<Route>>,
     is_unsaved: bool,
 }
 
@@ -52,6 +49,7 @@ impl Standby {
         self.node_addresses = own.flat_map(|link| link.addresses).map(|address| address.addr()).collect();
         self.routes = Arc::new(Routes { affinity: affinity::merge(routes.affinity), ..routes });
         (self.options, self.tables, self.follows_api) = (None, None, false);
+        self.overtaken.clear();
         self.api.learn(&self.routes, &self.node_addresses);
         self.api.compare(&self.routes);
         Ok(())
@@ -65,8 +63,8 @@ impl Standby {
         self.tables = None;
         self.tables = Some(Tables::write(&self.routes, options.clone())?);
         self.options = Some(options);
-        self.unswept = self.routes.routes().map(|(frontend, _)| *frontend).collect();
-        self.sweep()
+        let all = self.routes.routes().map(|(frontend, _)| *frontend).collect();
+        stuck::release(&all, |frontend, backend| self.serves(frontend, backend))
     }
 
     pub fn is_serving(&self) -> bool {
@@ -96,15 +94,20 @@ impl Standby {
     }
 
     /// Takes a later reading of the old kube-proxy's rules.
-    pub fn follow_rules(&mut self, next: Routes) -> Result<(), Error> {
+    pub fn follow_rules(&mut self, mut next: Routes) -> Result<(), Error> {
         let old = self.routes();
+        self.api.compare(&next);
+        // A sync from before the API's change must not undo it.
+        self.overtaken.retain(|frontend, then| {
+            next.route(frontend) == then.as_ref() && self.api.changed.contains(frontend)
+        });
+        self.overtaken.keys().for_each(|frontend| next.set(*frontend, old.route(frontend).cloned()));
         let all = old.routes().chain(next.routes()).map(|(frontend, _)| *frontend);
-        let before = self.before(all.map(|frontend| (frontend, next.route(&frontend))))?;
+        let before = self.before(all.map(|frontend| (frontend, next.route(&frontend))));
         let is_alike = self.routes.has_the_frame_of(&next);
         // The old rules have seen no client since the standby began to serve.
         let affinity = affinity::merge(next.affinity.iter().chain(&self.routes.affinity).copied());
         self.routes = Arc::new(Routes { affinity, ..next });
-        self.api.compare(&self.routes);
         self.tables.take_if(|_| !is_alike);
         self.write(&before)
     }
@@ -116,11 +119,12 @@ impl Standby {
     /// Writes the API's changes, and the whole standby if something has flushed it.
     pub fn catch_up(&mut self) -> Result<(), Error> {
         let due = if self.follows_api { self.api.take_due(&self.routes) } else { Vec::new() };
-        // A terminating pod keeps its flows, and leaves with no change to the route.
+        // A terminating pod leaves with no change to the route.
         self.unswept
             .extend(due.iter().map(|(frontend, _)| *frontend).filter(|one| one.protocol == Protocol::Udp));
-        let before = self.before(due.iter().map(|(frontend, route)| (*frontend, route.as_ref())))?;
+        let before = self.before(due.iter().map(|(frontend, route)| (*frontend, route.as_ref())));
         for (frontend, route) in due.into_iter().filter(|(frontend, _)| before.contains_key(frontend)) {
+            self.overtaken.entry(frontend).or_insert_with(|| before[&frontend].clone());
             Arc::make_mut(&mut self.routes).set(frontend, route);
         }
         self.write(&before)
@@ -130,15 +134,16 @@ impl Standby {
     fn before<'a>(
         &mut self,
         next: impl Iterator<Item = (Frontend, Option<&'a Route>)>,
-    ) -> Result<BTreeMap<Frontend, Option<Route>>, Error> {
+    ) -> BTreeMap<Frontend, Option<Route>> {
         let changing = next.filter(|(frontend, route)| self.routes.route(frontend) != *route);
         let before = BTreeMap::from_iter(
             changing.map(|(frontend, _)| (frontend, self.routes.route(&frontend).cloned())),
         );
         if before.values().flatten().any(|route| route.affinity.is_some()) {
-            self.note_placements()?;
+            // A client that changes its pod is better than one that keeps a dead one.
+            let _ = self.note_placements();
         }
-        Ok(before)
+        before
     }
 
     fn write(&mut self, before: &BTreeMap<Frontend, Option<Route>>) -> Result<(), Error> {
@@ -154,29 +159,24 @@ impl Standby {
             frontend.protocol == Protocol::Udp || old.is_none()
         };
         self.unswept.extend(before.iter().filter(may_stick).map(|(frontend, _)| *frontend));
-        if !self.unswept.is_empty() && self.next_sweep <= Some(Instant::now()) {
-            self.sweep()?;
-        }
         Ok(())
     }
 
-    fn sweep(&mut self) -> Result<usize, Error> {
-        let (start, frontends) = (Instant::now(), std::mem::take(&mut self.unswept));
-        let serves = |frontend: &Frontend, backend: SocketAddr| {
-            let claim = self.api.declared.as_ref().and_then(|declared| declared.claim(frontend));
-            self.routes.route(frontend).is_some_and(|route| {
-                route.backends().contains(&backend)
-                    || claim.is_some_and(|claim| claim.endpoints.iter().any(|one| one.address == backend))
-            })
-        };
-        let released = stuck::release(&frontends, serves);
-        self.next_sweep = Some(start + SWEEP_SHARE * start.elapsed());
-        released
+    /// Whether a flow may stay with this backend. A terminating pod keeps its flows while it serves.
+    pub(crate) fn serves(&self, frontend: &Frontend, backend: SocketAddr) -> bool {
+        let claim = self.api.current().and_then(|declared| declared.claim(frontend));
+        let is_declared =
+            || claim.is_some_and(|claim| claim.endpoints.iter().any(|one| one.address == backend));
+        !self.is_serving()
+            || self
+                .routes
+                .route(frontend)
+                .is_some_and(|route| route.backends().contains(&backend) || is_declared())
     }
 
     /// How many ready endpoints the Service with this health-check port has here, while the API decides.
     pub fn local_endpoints(&self, check: SocketAddr) -> Option<usize> {
-        let all = self.api.declared.as_ref().filter(|_| self.follows_api)?.frontends.iter();
+        let all = self.api.current().filter(|_| self.follows_api)?.frontends.iter();
         let mut claims = all
             .filter(|(frontend, _)| frontend.family() == Family::of(check.ip()))
             .flat_map(|(_, claims)| claims);

@@ -167,6 +167,17 @@ groups:
           summary: "The handover on {{ $labels.instance }} has been at {{ $labels.step }} for 20 minutes."
           runbook: docs/alerts.md#proxyshifthandoverstuck
 
+      - alert: ProxyshiftStandbyFrozen
+        expr: |
+          proxyshift_source_up{source="api"} == 0
+          and on (instance) proxyshift_standby_age_seconds > 0
+          and on (instance) (proxyshift_handover_step{step="sync"} == 1 or max by (instance) (proxyshift_mode) == 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The standby on {{ $labels.instance }} has neither a kube-proxy nor the API to follow."
+          runbook: docs/alerts.md#proxyshiftstandbyfrozen
+
       - alert: ProxyshiftStandbyTooOld
         expr: proxyshift_standby_age_seconds > 1800
         labels: {severity: critical}

@@ -78,6 +78,12 @@ impl Api {
         self.host.try_sh(&format!("exec kubectl {args}"))
     }
 
+    /// The administrator's, for a port on which nothing listens.
+    #[track_caller]
+    pub fn unreachable_kubeconfig(&self) -> std::path::PathBuf {
+        self.host.write("unreachable.kubeconfig", self.host.sh("sed s/:6443/:6444/ \"$KUBECONFIG\""))
+    }
+
     /// Applies a YAML manifest, which may hold several documents.
     #[track_caller]
     pub fn apply(&self, manifest: &str) {

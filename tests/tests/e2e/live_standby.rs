@@ -150,9 +150,8 @@ fn without_an_api_deletions_are_followed_a_wipe_is_not_and_no_change_fails_the_m
     let lab = Lab::new();
     lab.api.create(services().into_iter().chain(Service::fillers(12)));
     lab.start_proxy(Proxy::mode("nftables"));
-    let unreachable = lab.write("elsewhere", lab.sh("sed s/:6443/:6444/ \"$KUBECONFIG\""));
     let migration = lab
-        .env("KUBECONFIG", unreachable)
+        .env("KUBECONFIG", lab.api.unreachable_kubeconfig())
         .spawn_proxyshift("migrate --to iptables --waive nodeport-addresses");
     eventually("the node to be armed", || migration.stdout().contains("is armed"));
     let is_open = || lab.ext.ask(tcp("192.168.50.10:30080")).answered();

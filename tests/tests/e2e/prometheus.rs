@@ -18,10 +18,11 @@ const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json
 const RUNBOOK: &str = include_str!("../../../docs/alerts.md");
 
 /// The rules and panels that must stay empty here, and why. All others must have a result.
-const EMPTY: [(&str, &str); 4] = [
+const EMPTY: [(&str, &str); 5] = [
     ("ProxyshiftNodeOnIPVS", "the node starts in iptables mode"),
     ("ProxyshiftConntrackNearFull", "the limit is the whole machine's"),
     ("ProxyshiftConntrackDropping", "the table never fills"),
+    ("ProxyshiftStandbyFrozen", "the API stays"),
     ("ProxyshiftStandbyTooOld", "that takes 30 minutes"),
 ];
 /// Empty, since no sync is made slow, unless the machine is so busy that they really are.

@@ -17,12 +17,13 @@ fn age_is_fine_and_a_lasting_difference_from_the_api_is_not() {
     );
     lab.api.apply(MANIFEST);
     let agent = lab.env("KUBECONFIG", lab.api.kubeconfig_for("proxyshift", "proxyshift"));
-    let offline = lab.env("KUBECONFIG", "");
+    let offline = lab.env("KUBECONFIG", lab.api.unreachable_kubeconfig());
     agent.proxyshift("verify").exits(3).says("no kube-proxy");
 
     lab.start_proxy(Proxy::mode("iptables"));
     agent.proxyshift("verify").success().says("514 frontends as the API has it");
-    offline.proxyshift("verify").exits(3).says("KUBECONFIG is not set");
+    lab.env("KUBECONFIG", "").proxyshift("verify").success().says("kube-proxy's own kubeconfig");
+    offline.proxyshift("verify").exits(3).says("Connection refused");
     lab.proxyshift(&format!("migrate --exec '{}'", lab.restart_command(Proxy::mode("iptables")))).success();
     offline.proxyshift("verify").success().says("514 of 514 frontends identical");
 

@@ -113,7 +113,10 @@ fn describe(page: &mut Page, found: &Verification) {
         parity.failures.iter().for_each(|line| page.line(BAD, format!("  {line}")));
     }
     if let Some(api) = &found.api {
-        page.line(PLAIN, format!("Against the API: {}", counted(api.wrong, "difference")));
+        page.line(
+            PLAIN,
+            format!("Against the API, found by {}: {}", api.found_by, counted(api.wrong, "difference")),
+        );
         api.failures.iter().for_each(|line| page.line(BAD, format!("  {line}")));
     }
     found.not_understood.iter().for_each(|rule| page.line(BAD, format!("Not understood: {rule}")));

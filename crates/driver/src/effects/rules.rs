@@ -1,6 +1,6 @@
 //! The effects on kube-proxy's own rules: compare the new ones, give them their clients, remove the old.
 
-use std::{net::IpAddr, time::Duration};
+use std::net::IpAddr;
 
 use proxyshift_cleanup::Selection;
 use proxyshift_handover::{Comparison, Fact, Removal};
@@ -9,9 +9,6 @@ use proxyshift_standby::{affinity, decode_live, not_understood};
 
 use super::Driver;
 use crate::Error;
-
-/// And a millisecond for each frontend. The standby may be hiding rules that are right meanwhile.
-const TO_LIST: Duration = Duration::from_millis(1500);
 
 impl Driver<'_> {
     pub(super) fn compare(
@@ -38,18 +35,10 @@ impl Driver<'_> {
                 .for_each(|family| parity.compare(routes.map(family).unwrap_or(&none), new(family), how));
             parity
         };
-        let mut parity = compare(api.declared.as_ref().filter(|_| api.problem.is_none()));
-        // A watch can stall unnoticed, so only a fresh list may turn the node back.
-        let reader = self
-            .held
-            .copy
-            .api
-            .as_ref()
-            .filter(|_| !api.is_anothers() && parity.wrong + parity.unconfirmed > 0);
+        let mut parity = compare(api.current());
         drop(standby);
-        if let Some(reader) = reader {
-            let limit = TO_LIST + Duration::from_millis(routes.frontends() as u64);
-            parity = compare(reader.declared(limit).ok().as_ref());
+        if let Some(fresh) = (parity.wrong + parity.unconfirmed > 0).then(|| self.list_services()).flatten() {
+            parity = compare(fresh.ok().as_ref());
         }
 
         let own = assessment.node_addresses();

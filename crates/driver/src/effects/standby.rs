@@ -9,7 +9,7 @@ use std::{
 use proxyshift_carry_over as carry_over;
 use proxyshift_dataplane::Assessment;
 use proxyshift_handover::{Copied, Event, Fact};
-use proxyshift_model::{Family, KubeProxy, Mode, counted};
+use proxyshift_model::{Declared, Family, KubeProxy, Mode, counted};
 use proxyshift_standby::{self as standby, Keeper, Options, Routes, Shared};
 use tokio::task::JoinHandle;
 
@@ -25,6 +25,8 @@ use crate::{
 /// The routes are stored as they change, for whoever takes over after a crash. That may take this share of the time.
 const SAVING_SHARE: u32 = 10;
 const BETWEEN_SAVES: Duration = Duration::from_millis(500);
+/// And a millisecond for each frontend. The standby may be hiding rules that are right meanwhile.
+const TO_LIST: Duration = Duration::from_millis(1500);
 
 /// The copy of the old routes, and all that keeps it current.
 #[derive(Default)]
@@ -34,7 +36,7 @@ pub(super) struct Copy {
     /// Of a handover that has ended.
     last_families: Option<Vec<Family>>,
     keeper: Option<Keeper>,
-    pub api: Option<Reader>,
+    api: Option<Reader>,
     watch: Option<JoinHandle<()>>,
     with_ipvs: bool,
     /// By the port of kube-proxy's that each answers for.
@@ -101,6 +103,15 @@ impl Driver<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A watch can stall unnoticed, so only a fresh list may turn the node back. `None` with no API.
+    pub(super) fn list_services(&self) -> Option<Result<Declared, Error>> {
+        let standby = self.held.copy.standby.lock();
+        let reader = self.held.copy.api.as_ref().filter(|_| !standby.api().is_anothers())?;
+        let limit = TO_LIST + Duration::from_millis(standby.routes().frontends() as u64);
+        drop(standby);
+        Some(reader.declared(limit))
     }
 
     pub(super) fn follow_api(&mut self, follows: bool) {
@@ -214,7 +225,7 @@ impl Driver<'_> {
 
     /// `None` if what was read cannot be used.
     fn read_sync(&mut self, proxy: &KubeProxy, assessment: &mut Assessment, old: &Routes) -> Option<Routes> {
-        let next = Routes::read(assessment);
+        let (next, health) = (Routes::read(assessment), health::record(proxy));
         // It counts only if no successor can have been wiping the rules meanwhile.
         let is_same = |now: &KubeProxy| (now.mode, now.process_id()) == (proxy.mode, proxy.process_id());
         let is_whole = assessment
@@ -230,7 +241,7 @@ impl Driver<'_> {
         if old.undo_wipe(&mut next, assessment) {
             self.caution("something has wiped the old rules, and the standby still serves their Services");
         }
-        Some(Routes { health: health::record(proxy), ..next })
+        Some(Routes { health, ..next })
     }
 
     pub(super) fn carry(&mut self, assessment: &Assessment) -> Result<(), Error> {

@@ -1,9 +1,9 @@
 //! The effects that count the node's real traffic.
 
-use std::{net::SocketAddr, time::Instant};
+use std::time::Instant;
 
 use proxyshift_handover::Fact;
-use proxyshift_model::{Client, FIXTURES_NAMESPACE, Frontend, Witness};
+use proxyshift_model::{FIXTURES_NAMESPACE, Witness};
 use proxyshift_standby::{Counters, Routes};
 
 use super::Driver;
@@ -43,25 +43,26 @@ impl Driver<'_> {
             let claim = api.declared.as_ref().and_then(|declared| declared.claim(frontend));
             claim.is_none_or(|claim| claim.service.split('/').next() != Some(FIXTURES_NAMESPACE))
         });
-        let is_current = api.declared.is_some() && api.problem.is_none();
         drop(standby);
         if has_yielded {
             witness.arrive(&counts, now);
         }
-        let (mut traffic, suspects) =
-            witness.read(&counts, now, |frontend, client| backends(&routes, frontend, client));
-        // With neither the API nor a kube-proxy, any pod may have gone.
-        let live = (!is_current && !suspects.is_empty())
-            .then(|| Routes::read(&mut self.assess(&self.node.host.finder.observe())).unwrap_or_default());
-        let routes = live.as_ref().unwrap_or(&routes);
-        let lost =
-            suspects.iter().filter(|one| !one.is_explained_by(&backends(routes, &one.frontend, one.client)));
-        traffic.lost = lost.take(MOST_NAMED).map(ToString::to_string).collect();
+        let (mut traffic, mut suspects) =
+            witness.read(&counts, now, |frontend| routes.route(frontend).cloned());
+        if !suspects.is_empty() {
+            let declared = self.list_services().and_then(Result::ok);
+            suspects.retain(|one| {
+                declared.as_ref().is_none_or(|all| !one.is_explained_by_api(all.claim(&one.frontend)))
+            });
+            // With neither the API nor a kube-proxy, any pod may have gone.
+            let live = || {
+                Routes::read(&mut self.assess(&self.node.host.finder.observe())).unwrap_or_default().into()
+            };
+            let routes = if declared.is_some() { self.routes()? } else { live() };
+            suspects.retain(|one| !one.is_explained_by(routes.route(&one.frontend)));
+        }
+        traffic.lost = suspects.iter().take(MOST_NAMED).map(ToString::to_string).collect();
         self.tell(Fact::Traffic(traffic));
         Ok(())
     }
-}
-
-fn backends(routes: &Routes, frontend: &Frontend, client: Client) -> Vec<SocketAddr> {
-    routes.route(frontend).map(|route| route.handling(client).backends().to_vec()).unwrap_or_default()
 }

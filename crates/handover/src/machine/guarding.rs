@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use proxyshift_model::{Mode, Phase};
+use proxyshift_model::{Mode, Phase, Step};
 
 use super::context::{Context, Transition};
 use crate::{Effect, Input, Journal, Look};
@@ -14,8 +14,7 @@ const LAST_RESTART: Duration = Duration::from_secs(15);
 pub(super) struct Guarding {
     journal: Journal,
     began: Duration,
-    /// `None` until it has chosen.
-    is_serving: Option<bool>,
+    is_serving: bool,
     has_read_rules: bool,
 }
 
@@ -23,7 +22,7 @@ impl Guarding {
     pub fn begin(journal: Journal, cx: &mut Context) -> Box<Guarding> {
         cx.perform([Effect::WatchServices]);
         cx.observe(true);
-        Box::new(Guarding { journal, began: cx.now.clock, is_serving: None, has_read_rules: true })
+        Box::new(Guarding { journal, began: cx.now.clock, is_serving: false, has_read_rules: true })
     }
 
     pub fn on(&mut self, input: Input, cx: &mut Context) -> Option<Transition> {
@@ -33,20 +32,15 @@ impl Guarding {
         let mut needs_rules = false;
         if let Input::Observed(look) = input {
             cx.follow(&self.journal, &look);
-            let may_yield = self.may_yield_to(&look, cx);
-            match self.is_serving {
-                Some(false) if may_yield => {}
-                _ if may_yield && look.is_synced => {
-                    cx.attempt(Effect::CarryAffinity);
-                    cx.attempt(Effect::RemoveStandby);
-                    self.is_serving = Some(false);
-                }
-                // The rules take long to read on a large node.
-                Some(true) => needs_rules = may_yield,
-                _ => {
-                    cx.attempt(Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) });
-                    self.is_serving = Some(true);
-                }
+            // The rules take long to read on a large node.
+            needs_rules = self.may_yield_to(&look, cx);
+            if needs_rules && look.is_synced {
+                cx.attempt(Effect::CarryAffinity);
+                cx.attempt(Effect::RemoveStandby);
+                return Some(cx.finish_plainly(Phase::Succeeded, "kube-proxy serves.".into()));
+            }
+            if !std::mem::replace(&mut self.is_serving, true) {
+                cx.attempt(Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) });
             }
         }
         let pause = if needs_rules && self.has_read_rules { 10 * POLL } else { POLL };
@@ -61,6 +55,12 @@ impl Guarding {
             return false;
         };
         match (self.journal.is_turning_back(), self.journal.is_goal(proxy)) {
+            // Only a comparison shows that a restart has been undone.
+            (true, _)
+                if self.journal.is_restart() && self.journal.switched && self.journal.step < Step::Yield =>
+            {
+                false
+            }
             (true, is_goal) => is_goal && cx.since(self.began) > LAST_RESTART,
             (false, is_goal) => is_goal || cx.since(self.began) > cx.options.timeout,
         }

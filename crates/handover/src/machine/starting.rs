@@ -36,6 +36,8 @@ pub(super) struct Start {
 
     began: Duration,
     looks: u8,
+    /// An earlier run began this very request.
+    is_repeated: bool,
     has_seen_goal: bool,
     is_rollback: bool,
     proxy: Option<KubeProxy>,
@@ -117,11 +119,10 @@ impl Start {
 
     fn decide(&mut self, look: Look, cx: &mut Context) -> Next {
         if cx.request == Request::Guard {
-            // Before the first write of the standby there is nothing to mind.
-            let journal = self
-                .journal
-                .take()
-                .filter(|journal| look.has_standby || journal.step > Step::Serve || journal.switched);
+            // Before the standby's first write, and after its last, there is nothing to mind.
+            let journal = self.journal.take().filter(|journal| {
+                look.has_standby || (journal.step > Step::Serve && journal.step < Step::Yield)
+            });
             let guard = journal.map(Box::new).map(Transition::Guard);
             return Ok(
                 guard.or_else(|| Some(cx.finish_plainly(Phase::Succeeded, "No standby is left.".into())))
@@ -143,6 +144,7 @@ impl Start {
             return Ok(None);
         }
         if let Some(Attempt { to, standby_since }) = cx.options.earlier.take() {
+            self.is_repeated = true;
             // The way back from a failed soak has a standby of its own.
             let is_same =
                 |now: &mut Journal| now.started == standby_since || (now.to == to && now.is_turning_back());
@@ -182,6 +184,7 @@ impl Start {
         let Journal { from, to, step, .. } = journal;
         if let Some(new) = direction.filter(|new| *new == Direction::Forward || !journal.is_turning_back()) {
             journal.direction = new;
+            journal.reject(look.process().filter(|_| journal.switched));
         }
         cx.notice(format!("Taking up the handover from {from} to {to}, which stopped at {step}."));
         let report = Report {
@@ -198,6 +201,7 @@ impl Start {
         let (phase, message) = match (cx.request, due) {
             (Request::Migrate(_) | Request::Restart, Some(Baseline { from, to, reading, .. }))
                 if cx.request == if from == to { Request::Restart } else { Request::Migrate(to) }
+                    && (from != to || self.is_repeated)
                     && look.mode() == Some(to)
                     && !cx.options.dry_run =>
             {
@@ -266,6 +270,9 @@ impl Start {
         // One in a long first sync may miss a question.
         let (phase, result) = match look.mode().or(self.has_seen_goal.then_some(to)) {
             _ if look.is_synced_in(to) && is_soak_due => return self.decide(look, cx),
+            _ if look.is_synced_in(to) && cx.request == Request::Restart => {
+                (Phase::Failed, "nothing shows whether it was turned back: run verify".to_owned())
+            }
             _ if look.is_synced_in(to) => (Phase::Succeeded, format!("kube-proxy runs in {to} mode")),
             Some(mode) if mode != to => {
                 (Phase::RolledBack, format!("kube-proxy runs in {mode} mode, not in {to} mode"))
@@ -434,10 +441,7 @@ fn direction_for(journal: &Journal, look: &Look, cx: &mut Context) -> Result<Dir
             }
             let must_leave = journal.is_turning_back() && cx.can_restart;
             return match look.last_sync().and(look.mode()) {
-                Some(_)
-                    if journal.is_restart()
-                        && (journal.is_turning_back() || look.process() == journal.old_process) =>
-                {
+                Some(_) if journal.is_restart() && (must_leave || look.process() == journal.old_process) => {
                     Ok(Direction::Back(Failure::Interrupted))
                 }
                 Some(mode) if mode == journal.to && !must_leave => Ok(Direction::Forward),

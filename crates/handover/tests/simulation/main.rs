@@ -53,8 +53,9 @@ fn simulate(world: &mut World) -> Result<Result<Outcome, Failure>, String> {
     world.guard(Duration::from_secs(20))?;
     let is_healthy = world.node.is_synced() && world.node.temper() == Some(Temper::Healthy);
     let proxy = world.node.observe();
-    let is_wanted =
-        world.node.unfinished().zip(proxy.proxy()).is_some_and(|(journal, proxy)| journal.is_goal(proxy));
+    let is_wanted = world.node.unfinished().zip(proxy.proxy()).is_some_and(|(journal, proxy)| {
+        journal.is_goal(proxy) && !(journal.is_restart() && journal.is_turning_back())
+    });
     require(!(is_healthy && is_wanted && world.node.standby.is_some()), "a healthy kube-proxy stays hidden")?;
     recover(world)?;
     require(world.node.went_dark.is_none(), &format!("nothing served at {:?}", world.node.went_dark))?;
@@ -96,7 +97,7 @@ fn tells_the_truth(
     let was_new = report.steps.iter().any(|timing| timing.step == Step::Compare)
         && report.probes_before.iter().all(|probe| probe.status == proxyshift_model::ProbeStatus::Pass);
     require(
-        !(is_bad && was_new && !is_back && !report.probes_before.is_empty()),
+        !is_bad || !was_new || is_back || report.probes_before.is_empty(),
         "it has accepted a kube-proxy that routes wrongly",
     )?;
     let has_died_early =
@@ -114,6 +115,10 @@ fn recover(world: &mut World) -> Result<(), String> {
         Schedule::plain(old, to, if switch == Switch::Operator { switch } else { Switch::Command });
     world.node.disk.is_full = false;
     world.node.tempers.clear();
+    if old == to && switch == Switch::Operator {
+        // Only this shows which process is to go.
+        world.run(Request::Abort { interrupted: None }, world.schedule.options())?;
+    }
     let is_unwell = world.node.proxy.as_ref().is_some_and(|proxy| proxy.temper != Temper::Healthy);
     if switch == Switch::Operator || is_unwell {
         world.node.is_excused |= world.node.standby.is_none();

@@ -14,6 +14,7 @@ pub type Services = BTreeMap<u8, u8>;
 
 /// These are never deleted, so something must always serve them.
 pub const LASTING: std::ops::Range<u8> = 1..7;
+const MISROUTED: u8 = 200;
 pub const LAST_WORDS: &str = "no such table";
 
 /// What a kube-proxy does once it has started.
@@ -189,11 +190,9 @@ impl Node {
         if self.keeps_standby && self.standby.is_some() {
             self.standby.clone_from(&self.copy);
         }
-        let stale = self
-            .standby
-            .iter()
-            .flatten()
-            .filter(|(service, backend)| self.is_api_watched && self.api.get(service) != Some(backend));
+        let stale = self.standby.iter().flatten().filter(|(service, backend)| {
+            self.is_api_watched && **backend != MISROUTED && self.api.get(service) != Some(backend)
+        });
         let since = |route| self.stale_since.get(&route).copied().unwrap_or(self.clock);
         self.stale_since =
             stale.map(|(&service, &backend)| ((service, backend), since((service, backend)))).collect();
@@ -297,7 +296,7 @@ impl Node {
     fn sync(&mut self) {
         let (date, Some(proxy)) = (self.now().date, &mut self.proxy) else { return };
         let services: Services = match proxy.temper {
-            Temper::Misroutes => self.api.keys().map(|&service| (service, 200)).collect(),
+            Temper::Misroutes => self.api.keys().map(|&service| (service, MISROUTED)).collect(),
             _ => self.api.clone(),
         };
         let families = if proxy.temper == Temper::SyncsOneFamily { 1 } else { 2 };

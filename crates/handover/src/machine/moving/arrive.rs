@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
-use proxyshift_model::{Family, Parity, ProbeResult, ProbeStatus, Step, SyncState, counted};
+use proxyshift_model::{Family, KubeProxy, Parity, ProbeResult, ProbeStatus, Step, SyncState, counted};
 
 use super::{Context, Move, Progress, Task};
 use crate::{Comparison, Effect, Failure, Journal, Look};
@@ -25,8 +25,9 @@ pub(super) struct Comparisons {
     not_understood: String,
     summary: String,
     has_probed: bool,
-    /// The syncs that lacked some change, and how long to wait for later ones.
-    trailing: Option<(Vec<(Family, Option<Timestamp>)>, Duration)>,
+    /// The syncs that lacked some change, and until when to wait for later ones.
+    trailing: Vec<(Family, Option<Timestamp>)>,
+    until: Duration,
 }
 
 impl Move {
@@ -87,7 +88,7 @@ impl Move {
         summary: String,
         cx: &mut Context,
     ) -> Progress {
-        if so_far.trailing.is_some() || now.parity.trailing.is_empty() {
+        if now.parity.trailing.is_empty() {
             return self.arrive(summary, cx);
         }
         let syncs = now
@@ -97,8 +98,8 @@ impl Move {
             .map(|&family| (family, now.sync.as_ref().and_then(|sync| sync.last(family))));
         let first = self.new_seen.map_or(Duration::ZERO, |seen| cx.since(seen));
         cx.observe(false);
-        let trailing = Some((syncs.collect(), self.deadline.min(cx.now.clock + first + TO_CATCH_UP)));
-        self.awaiting(Task::Compare(Comparisons { trailing, summary, ..so_far }))
+        let (trailing, until) = (syncs.collect(), self.deadline.min(cx.now.clock + first + TO_CATCH_UP));
+        self.awaiting(Task::Compare(Comparisons { trailing, until, summary, ..so_far }))
     }
 
     pub(super) fn await_catching_up(
@@ -108,10 +109,9 @@ impl Move {
         cx: &mut Context,
     ) -> Progress {
         self.check_course(cx)?;
-        let is_waiting =
-            so_far.trailing.as_ref().zip(look.observation.proxy()).is_some_and(|((syncs, until), proxy)| {
-                cx.now.clock < *until && syncs.iter().any(|&(family, then)| proxy.sync.last(family) == then)
-            });
+        let trails =
+            |proxy: &KubeProxy| so_far.trailing.iter().any(|&(family, then)| proxy.sync.last(family) == then);
+        let is_waiting = cx.now.clock < so_far.until && look.observation.proxy().is_some_and(trails);
         if !is_waiting {
             return self.arrive(so_far.summary, cx);
         }
@@ -162,7 +162,10 @@ impl Move {
 
     /// Real traffic has the last word: rules can be right, and a firewall still be in their way.
     pub(super) fn probe(&mut self, cx: &mut Context) -> Progress {
-        if self.journal.probes.is_empty() || self.journal.is_turning_back() {
+        // Nothing but the probes shows that a command has undone a restart.
+        let is_undone =
+            self.journal.is_restart() && self.journal.switched && self.journal.step == Step::Yield;
+        if self.journal.probes.is_empty() || (self.journal.is_turning_back() && !is_undone) {
             return self.after_probes(&[], cx);
         }
         cx.perform([Effect::Probe]);

@@ -122,8 +122,7 @@ impl Move {
                 Input::Observed(Look { switch: SwitchStatus::Refused(fault), .. }),
             ) => Err(fault.into()),
             (Task::ChooseFirstStep, Input::Observed(look)) => {
-                let new = look.process().filter(|&process| Some(process) != self.journal.old_process);
-                self.journal.rejected_process = new.filter(|_| self.journal.is_restart());
+                self.journal.reject(look.process());
                 self.enter(first_step(&self.journal, false, &look), cx)
             }
             (Task::Serve, Input::Observed(look)) => {
@@ -287,14 +286,19 @@ impl Move {
     }
 
     fn give_up(&mut self, failure: Failure, cx: &mut Context) {
-        if self.journal.is_turning_back() {
-            return self.end(Some(failure), cx);
-        }
-        cx.perform([Effect::CancelSwitch]);
         // The new rules may be what fails the traffic, so not even a look comes first.
         if self.journal.step >= Step::Yield && self.journal.switched {
             cx.attempt(self.serve());
         }
+        if self.journal.is_turning_back() {
+            // They have not been accepted after all.
+            if self.journal.step > Step::Compare {
+                self.journal.step = Step::Compare;
+                self.save(cx);
+            }
+            return self.end(Some(failure), cx);
+        }
+        cx.perform([Effect::CancelSwitch]);
         cx.announce(Event::TurnedBack(failure.clone()));
         (self.journal.direction, self.task) = (Direction::Back(failure), Task::ChooseFirstStep);
         cx.observe(!self.journal.switched);
@@ -325,9 +329,9 @@ impl Move {
             }
             (Direction::Back(cause), None) => {
                 cx.close_soak();
-                let message = match (self.journal.is_restart(), self.journal.switched) {
+                let message = match (self.journal.is_restart(), look.process() != self.journal.old_process) {
                     (true, true) => format!(
-                        "kube-proxy was restarted once more, and routes as before. The restart ended: {cause}."
+                        "kube-proxy was restarted once more, and routes as before; real traffic was not judged again. The restart ended: {cause}."
                     ),
                     (true, false) => format!("kube-proxy runs as before. The restart ended: {cause}."),
                     _ => format!(
@@ -359,7 +363,13 @@ impl Move {
 /// A node that was only armed needs nothing more than its standby gone.
 fn first_step(journal: &Journal, has_arrived: bool, look: &Look) -> Step {
     let is_nearly_there = has_arrived || (journal.is_turning_back() && !journal.switched);
-    if is_nearly_there && look.shows_arrival(journal) { Step::Yield } else { Step::Serve }
+    // The guard has yielded, and its copy may be weeks old.
+    let was_left = !look.has_standby && !journal.is_turning_back() && journal.step >= Step::Switch;
+    match look.shows_arrival(journal) {
+        true if is_nearly_there => Step::Yield,
+        true if was_left => Step::Compare,
+        _ => Step::Serve,
+    }
 }
 
 fn carried(Context { report, .. }: &Context) -> String {

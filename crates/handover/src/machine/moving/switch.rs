@@ -6,7 +6,9 @@ use humantime::format_duration;
 use proxyshift_model::{Family, Mode, Observation, ProcessId, Step, counted};
 
 use super::{Context, Move, Progress, Task};
-use crate::{Awaited, Effect, Event, Failure, Fault, Journal, Look, Removal, SwitchStatus, startup::Startup};
+use crate::{
+    Awaited, Effect, Event, Failure, Fault, Journal, Look, Removal, Request, SwitchStatus, startup::Startup,
+};
 
 const POLL: Duration = Duration::from_millis(50);
 /// A timeout that was too short for the way there must not strand the node.
@@ -59,6 +61,8 @@ impl Move {
     pub(super) fn request_switch(&mut self, look: Look, cx: &mut Context) -> Progress {
         let (goal, is_way_back) = (self.journal.goal(), self.journal.is_turning_back());
         let (is_there, waited) = (look.shows_goal(&self.journal), self.time_in_step(cx));
+        // Unasked, a restart that has not helped is not tried for ever.
+        let may_repeat = cx.can_restart && !(self.journal.is_restart() && cx.request == Request::Settle);
         // A command from before a crash could otherwise switch the node once the standby has gone. On the
         // way there, one that stays may be kube-proxy's own parent.
         self.orphan = self.orphan.filter(|_| look.is_alive && (is_way_back || !is_there || waited <= GRACE));
@@ -68,7 +72,7 @@ impl Move {
             }
             Some(orphan) => cx.perform((waited > GRACE).then_some(Effect::KillCommand(orphan))),
             // A command that ran may have changed the configuration, or have a restart still coming.
-            None if is_there && !(is_way_back && self.journal.switched && cx.can_restart) => {
+            None if is_there && !(is_way_back && self.journal.switched && may_repeat) => {
                 return self.complete(format!("kube-proxy runs in {goal} mode"), cx);
             }
             None if is_way_back && !cx.can_restart => return Err(Failure::CannotRestart),

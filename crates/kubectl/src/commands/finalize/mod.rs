@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use proxyshift_cluster::{ProxyDaemonSet, Rest, Split};
 use proxyshift_model::{Action, Mode, Verdict, keys::KUBE_PROXY_LABEL};
 use proxyshift_rollout::{Node, some_of};
-use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page};
+use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde_json::{Value, json};
 
 use crate::{
@@ -60,7 +60,8 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     }
     let stock =
         split.stock.as_ref().context("DaemonSet kube-proxy is gone: have your installer make it again")?;
-    let mode = common_mode(&split, &Fleet::list(&api, "").await?)?;
+    let fleet = Fleet::list(&api, "").await?;
+    let mode = common_mode(&split, &fleet)?;
     let new_config =
         split.running(mode).filter(|_| stock.mode().ok() != Some(mode)).and_then(ProxyDaemonSet::config_file);
     ensure!(
@@ -81,6 +82,16 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
             args.parallel
         ),
     );
+    let bare = some_of(
+        fleet
+            .nodes
+            .values()
+            .filter(|node| node.is_linux_host() && !restart::is_guarded(node))
+            .map(Node::name),
+    );
+    if !bare.is_empty() {
+        page.line(WARN, format!("No agent can arm these nodes, so only their rules stay in place: {bare}."));
+    }
     page.line(PLAIN, format!("Remove the second DaemonSet, its ConfigMap and the label {KUBE_PROXY_LABEL}."));
     format.show(page);
     if args.consent.dry_run {

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_model::{Action, Phase, Request, keys::KUBE_PROXY_LABEL};
 use proxyshift_rollout::{Agent, Arming, Node, Tracker};
 use proxyshift_terminal::{Format, PLAIN};
 use serde_json::{Map, Value};
+use tokio::time::{Instant, timeout};
 
 use crate::{
     fleet::Requests,
@@ -56,43 +57,43 @@ pub async fn outdated_pods(
             .map(|status| status.phase)
             .into_iter()
             .chain(node.record().verified.map(|last| last.phase));
-        phases.any(|phase| phase != Phase::Succeeded)
-            && has_agent(node)
-            && outdated.iter().all(|(name, _)| name != node.name())
+        phases.any(|phase| phase != Phase::Succeeded) && outdated.iter().all(|(name, _)| name != node.name())
     };
     let suspects =
         Vec::from_iter(requests.fleet.nodes.values().filter(has_failed).map(|node| node.name().to_owned()));
-    for (node, reply) in requests.ask_all(&suspects, "verify").await? {
-        ensure!(reply.is_success(), "{node} does not verify after its restart: {}", reply.message);
+    for node in suspects {
+        await_verify(requests, &node, limit).await?;
     }
+    let current = format!("{selector},{HASH_LABEL}={hash}");
     for group in outdated.chunks(at_once) {
-        arm(requests, group.iter().map(|(node, _)| node)).await?;
+        let mut guarded = Vec::new();
+        for (node, _) in group {
+            // Its pod may have been replaced since the list.
+            if requests.fleet.nodes.get(node).is_some_and(is_guarded)
+                && !runs_on(&api, node, &current).await?
+            {
+                guarded.push(node.clone());
+            }
+        }
+        requests.progress = Some(format);
+        timeout(limit, arm(requests, &guarded))
+            .await
+            .context("the agents have not armed their nodes in time")??;
         for (_, pod) in group {
             api.delete("restart kube-proxy", &format!("{PODS}/{pod}"), "Background").await?;
         }
         requests.until(Tracker::is_idle).await?;
-        let replies = std::mem::take(&mut requests.tracker.replies);
-        for (node, _) in group {
-            let reply = replies.get(node);
-            if let Some(reply) = reply.filter(|reply| !reply.is_success()) {
-                bail!("{node} has failed its restart: {}", reply.message);
-            }
+        requests.progress = None;
+        for (node, reply) in std::mem::take(&mut requests.tracker.replies) {
+            ensure!(reply.is_success(), "{node} has failed its restart: {}", reply.message);
+        }
+        for (node, _) in group.iter().filter(|(node, _)| !guarded.contains(node)) {
             let is_up = async || {
                 requests.fleet.follow(Duration::from_millis(100)).await?;
-                Ok(match requests.fleet.nodes.get(node).is_none_or(Node::is_not_ready) {
-                    true => Some("gone or not Ready, so not waited for"),
-                    false => runs_on(&api, node, &format!("{selector},{HASH_LABEL}={hash}"))
-                        .await?
-                        .then_some(match reply {
-                            Some(_) => "restarted behind a standby, and compared",
-                            None => "restarted, with no agent to guard it",
-                        }),
-                })
+                Ok((is_away(requests, node) || runs_on(&api, node, &current).await?).then_some(()))
             };
-            format.say(
-                PLAIN,
-                format!("{node}: {}", await_that(&format!("kube-proxy on {node}"), limit, is_up).await?),
-            );
+            await_that(&format!("kube-proxy on {node}"), limit, is_up).await?;
+            format.say(PLAIN, format!("{node}: {}", await_verify(requests, node, limit).await?));
         }
     }
 
@@ -123,20 +124,26 @@ async fn runs_on(api: &Rest, node: &str, selector: &str) -> Result<bool, Error> 
     Ok(conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"))
 }
 
-fn has_agent(node: &Node) -> bool {
-    !node.is_not_ready() && node.agent(Timestamp::now()) == Agent::Live && !node.record().observe_only
+/// An agent with a command of its own would not wait for the pod's deletion.
+pub fn is_guarded(node: &Node) -> bool {
+    let record = node.record();
+    !node.is_not_ready()
+        && node.agent(Timestamp::now()) == Agent::Live
+        && !record.observe_only
+        && !record.exec
 }
 
-/// Returns once each node that has an agent waits for its restart.
-async fn arm(requests: &mut Requests, names: impl Iterator<Item = &String>) -> anyhow::Result<()> {
+/// Returns once each of these nodes waits for its restart.
+async fn arm(requests: &mut Requests, names: &[String]) -> anyhow::Result<()> {
     let mut fresh = Vec::new();
-    for node in names.filter_map(|name| requests.fleet.nodes.get(name)).filter(|node| has_agent(node)) {
-        match node.running().and(node.status()) {
+    for node in names.iter().filter_map(|name| requests.fleet.nodes.get(name)) {
+        match node
+            .status()
+            .filter(|_| node.running().is_some_and(|request| request.action == Action::Restart))
+        {
             // An earlier run's.
-            Some(status) if node.is_changing() => {
-                requests.tracker.follow(node.name(), &status.request, Timestamp::now())
-            }
-            _ => fresh.push(node.name().to_owned()),
+            Some(status) => requests.tracker.follow(node.name(), &status.request, Timestamp::now()),
+            None => fresh.push(node.name().to_owned()),
         }
     }
     requests.ask(&fresh, Action::Restart.as_str(), None).await?;
@@ -150,4 +157,35 @@ async fn arm(requests: &mut Requests, names: impl Iterator<Item = &String>) -> a
     });
     requests.ask_all(&requests.tracker.open(), Action::Abort.as_str()).await?;
     bail!("kube-proxy cannot be restarted safely: {why}")
+}
+
+/// A Ready pod has only started. `verify` succeeds once its rules agree with the API.
+async fn await_verify(
+    requests: &mut Requests,
+    node: &String,
+    limit: Duration,
+) -> anyhow::Result<&'static str> {
+    let start = Instant::now();
+    loop {
+        if is_away(requests, node) {
+            return Ok("gone or not Ready, so not waited for");
+        }
+        if requests.fleet.nodes.get(node).is_some_and(|node| node.agent(Timestamp::now()) != Agent::Live) {
+            return Ok("restarted, with no agent to show its sync");
+        }
+        for answer in requests.ask_all(std::slice::from_ref(node), "verify").await?.into_values() {
+            if answer.is_success() {
+                return Ok("restarted, and verified");
+            }
+            ensure!(start.elapsed() < limit, "{node} does not verify after its restart: {}", answer.message);
+        }
+        requests
+            .fleet
+            .follow((start.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30)))
+            .await?;
+    }
+}
+
+fn is_away(requests: &Requests, node: &str) -> bool {
+    requests.fleet.nodes.get(node).is_none_or(Node::is_not_ready)
 }

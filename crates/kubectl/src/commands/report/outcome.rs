@@ -1,7 +1,7 @@
 //! Where one node stands.
 
 use jiff::Timestamp;
-use proxyshift_model::{Action, Mode, NodeRecord, Phase, Request, Severity, Verdict};
+use proxyshift_model::{Mode, NodeRecord, Phase, Request, Severity, Verdict};
 use proxyshift_rollout::{Agent, Node};
 use serde::Serialize;
 
@@ -70,9 +70,9 @@ impl Outcome {
             Agent::Stale => return (Outcome::StaleAgent, format!("It last showed {seen}.")),
             Agent::Live => {}
         }
-        let is_move =
-            |request: Request| matches!(request.action, Action::Migrate | Action::Rollback | Action::Abort);
-        let request = node.status().filter(|status| status.request.parse().is_ok_and(is_move));
+        let request = node.status().filter(|status| {
+            status.request.parse().is_ok_and(|request: Request| request.action.is_handover())
+        });
         let moved =
             record.moved.as_ref().filter(|moved| [moved.summary.from, moved.summary.to].contains(&to));
         let in_phase = |phase| request.as_ref().filter(|status| status.phase == phase);
@@ -81,6 +81,9 @@ impl Outcome {
         }
         if let Some(moved) = moved.filter(|moved| moved.phase == Phase::Failed) {
             return (Outcome::Failed, moved.message.clone());
+        }
+        if let Some(status) = in_phase(Phase::Failed).filter(|_| record.tables.is_some()) {
+            return (Outcome::Failed, status.message.clone());
         }
         if mode == Some(to) {
             let failures = samples.iter().filter(|sample| sample.grade == Grade::Failed);
