@@ -10,10 +10,161 @@ metadata:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
+  name: proxyshift-controller
+  namespace: "proxyshift"
+  labels:
+    app.kubernetes.io/name: proxyshift
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
   name: proxyshift
   namespace: "proxyshift"
   labels:
     app.kubernetes.io/name: proxyshift
+---
+# Not under crds/, which Helm never upgrades.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: proxyrollouts.proxyshift.dev
+  labels:
+    app.kubernetes.io/name: proxyshift
+spec:
+  group: proxyshift.dev
+  scope: Cluster
+  names: {kind: ProxyRollout, plural: proxyrollouts, singular: proxyrollout}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Mode, type: string, jsonPath: .spec.target.mode}
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Stage, type: string, jsonPath: .status.stage}
+        - {name: Done, type: string, jsonPath: .status.progress}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Message, type: string, jsonPath: .status.message, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: Moves or restarts kube-proxy, stage by stage, each node behind a standby.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [target]
+              x-kubernetes-validations:
+                - rule: "!has(self.rollBack) || !self.rollBack || has(self.target.mode) && !(has(self.target.finalize) && self.target.finalize)"
+                  message: rollBack undoes a move to a mode, and nothing else
+              properties:
+                target:
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: has(self.mode) != (has(self.image) || has(self.restart)) && (has(self.mode) || !has(self.finalize))
+                      message: the target must be a mode, or else an image or a restart
+                  properties:
+                    mode: {type: string, enum: [iptables, ipvs, nftables], description: The mode to move to.}
+                    finalize: {type: boolean, description: Give the nodes back to the stock DaemonSet.}
+                    image: {type: string, minLength: 1, maxLength: 512, description: Restart each kube-proxy once its DaemonSet has this image.}
+                    restart: {type: string, minLength: 1, maxLength: 128, description: Restart each kube-proxy once for each value.}
+                stages:
+                  description: In order. A node belongs to the first that selects it.
+                  type: array
+                  minItems: 1
+                  maxItems: 50
+                  default: [{name: all}]
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name]
+                    x-kubernetes-validations:
+                      - {rule: "!has(self.nodes) || !has(self.nodeSelector)", message: a stage has nodes or a nodeSelector}
+                    properties:
+                      name: {type: string, minLength: 1, maxLength: 63}
+                      nodes: {type: array, maxItems: 500, items: {type: string}, description: By name.}
+                      nodeSelector:
+                        description: With neither this nor nodes, the stage has every node that is left.
+                        type: object
+                        x-kubernetes-map-type: atomic
+                        properties:
+                          matchLabels: {type: object, additionalProperties: {type: string}}
+                          matchExpressions:
+                            type: array
+                            items:
+                              type: object
+                              required: [key, operator]
+                              properties:
+                                key: {type: string}
+                                operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                values: {type: array, items: {type: string}}
+                      concurrency: {x-kubernetes-int-or-string: true, description: "How many move at once, such as 3 or 10%. The default is 1."}
+                      soak: {type: string, maxLength: 40, description: "How long each node's agent watches it afterwards, such as 1h."}
+                      approval: {type: boolean, description: Wait after this stage until it is approved.}
+                approved: {type: array, maxItems: 50, items: {type: string}, description: The names of the approved stages.}
+                paused: {type: boolean, description: Start no node.}
+                rollBack: {type: boolean, description: Take each node in the target mode back to the mode that it came from.}
+                retry: {type: string, maxLength: 128, description: "A new value forgets the failures, and tries those nodes again."}
+                failureBudget: {type: integer, minimum: 0, maximum: 100, description: How many nodes may fail before the rollout stops.}
+                windows:
+                  description: If there are any, nodes start only within them.
+                  type: array
+                  maxItems: 20
+                  items:
+                    type: object
+                    required: [startTime, endTime]
+                    properties:
+                      days: {type: array, items: {type: string, enum: [Mon, Tue, Wed, Thu, Fri, Sat, Sun]}}
+                      startTime: {type: string, pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$"}
+                      endTime: {type: string, pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$"}
+                      timeZone: {type: string, description: Such as Europe/Berlin. The default is UTC.}
+                gate:
+                  description: Nodes start only while this query has samples, and none of them is 0.
+                  type: object
+                  required: [url, query]
+                  properties:
+                    url: {type: string, pattern: "^https?://\\S+$", description: Prometheus's base URL.}
+                    query: {type: string, minLength: 1, maxLength: 4096}
+                waivers:
+                  type: array
+                  maxItems: 48
+                  items:
+                    type: object
+                    required: [id, reason, expires]
+                    properties:
+                      id: {type: string, pattern: "^[A-Za-z0-9-]+$", description: A finding's.}
+                      reason: {type: string, minLength: 1}
+                      expires: {type: string, format: date-time}
+            status:
+              type: object
+              # Until the controller has seen it, an empty status would count as healthy.
+              default: {observedGeneration: -1}
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                observedGeneration: {type: integer, format: int64}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: proxyshift-controller
+  labels:
+    app.kubernetes.io/name: proxyshift
+rules:
+  - apiGroups: [proxyshift.dev]
+    resources: [proxyrollouts]
+    verbs: [list, watch]
+  - apiGroups: [proxyshift.dev]
+    resources: [proxyrollouts/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # Covers labels and annotations, but not the spec.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,12 +195,56 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
+  name: proxyshift-controller
+  labels:
+    app.kubernetes.io/name: proxyshift
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: proxyshift-controller}
+subjects:
+  - {kind: ServiceAccount, name: proxyshift-controller, namespace: "proxyshift"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
   name: proxyshift
   labels:
     app.kubernetes.io/name: proxyshift
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: proxyshift}
 subjects:
   - {kind: ServiceAccount, name: proxyshift, namespace: "proxyshift"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: proxyshift-controller
+  namespace: "proxyshift"
+  labels:
+    app.kubernetes.io/name: proxyshift
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [proxyshift-controller]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: proxyshift-controller-kube-proxy
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: proxyshift
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [kube-proxy, kube-proxy-iptables, kube-proxy-ipvs, kube-proxy-nftables]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kube-proxy, kube-proxy-iptables, kube-proxy-ipvs, kube-proxy-nftables]
+    verbs: [get]
+  # For a restart. The admission policy leaves it only kube-proxy's.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, delete]
 ---
 # A Node's Events live in the default namespace.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -94,6 +289,28 @@ rules:
     resources: [leases]
     resourceNames: ["proxyshift-slot-0"]
     verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: proxyshift-controller
+  namespace: "proxyshift"
+  labels:
+    app.kubernetes.io/name: proxyshift
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: proxyshift-controller}
+subjects:
+  - {kind: ServiceAccount, name: proxyshift-controller, namespace: "proxyshift"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: proxyshift-controller-kube-proxy
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: proxyshift
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: proxyshift-controller-kube-proxy}
+subjects:
+  - {kind: ServiceAccount, name: proxyshift-controller, namespace: "proxyshift"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -204,6 +421,55 @@ spec:
         - name: state
           hostPath: {path: /var/lib/proxyshift, type: DirectoryOrCreate}
 ---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: proxyshift-controller
+  namespace: "proxyshift"
+  labels:
+    app.kubernetes.io/name: proxyshift
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: proxyshift-controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: proxyshift-controller}
+    spec:
+      serviceAccountName: proxyshift-controller
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: controller
+          image: proxyshift:0.1.0
+          imagePullPolicy: IfNotPresent
+          args:
+            - controller
+            - --namespace=proxyshift
+            - --slots=1
+            - --log-format=json
+            - --log-level=info
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            runAsUser: 65532
+            seccompProfile: {type: RuntimeDefault}
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: proxyshift-controller
+  namespace: "proxyshift"
+  labels:
+    app.kubernetes.io/name: proxyshift
+---
 # No spec, so that an upgrade leaves the holder alone.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
@@ -212,6 +478,80 @@ metadata:
   namespace: "proxyshift"
   labels:
     app.kubernetes.io/name: proxyshift
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: proxyshift-controller-nodes
+  labels:
+    app.kubernetes.io/name: proxyshift
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:proxyshift:proxyshift-controller'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: newLabels
+      expression: dyn(object).metadata.?labels.orValue({})
+    - name: newAnnotations
+      expression: dyn(object).metadata.?annotations.orValue({})
+    - name: oldLabels
+      expression: dyn(oldObject).metadata.?labels.orValue({})
+    - name: oldAnnotations
+      expression: dyn(oldObject).metadata.?annotations.orValue({})
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
+  validations:
+    - reason: Forbidden
+      message: the controller may change no annotation but proxyshift.dev/request, proxyshift.dev/soak, proxyshift.dev/waive, proxyshift.dev/rollout
+      expression: |-
+        variables.newAnnotations == variables.oldAnnotations ||
+        size(variables.newAnnotations) - size(["proxyshift.dev/request","proxyshift.dev/soak","proxyshift.dev/waive","proxyshift.dev/rollout"].filter(key, key in variables.newAnnotations)) ==
+        size(variables.oldAnnotations) - size(["proxyshift.dev/request","proxyshift.dev/soak","proxyshift.dev/waive","proxyshift.dev/rollout"].filter(key, key in variables.oldAnnotations)) &&
+        variables.newAnnotations.all(key, variables.newAnnotations[?key] == variables.oldAnnotations[?key] || key in ["proxyshift.dev/request","proxyshift.dev/soak","proxyshift.dev/waive","proxyshift.dev/rollout"])
+    - reason: Forbidden
+      message: the controller may remove the label proxyshift.dev/kube-proxy, and change no other
+      expression: |-
+        variables.newLabels == variables.oldLabels || !("proxyshift.dev/kube-proxy" in variables.newLabels) && (
+        variables.newLabels == variables.oldLabels ||
+        size(variables.newLabels) - size(["proxyshift.dev/kube-proxy"].filter(key, key in variables.newLabels)) ==
+        size(variables.oldLabels) - size(["proxyshift.dev/kube-proxy"].filter(key, key in variables.oldLabels)) &&
+        variables.newLabels.all(key, variables.newLabels[?key] == variables.oldLabels[?key] || key in ["proxyshift.dev/kube-proxy"]))
+    - reason: Forbidden
+      message: the controller may change nothing of a Node but labels and annotations
+      expression: |-
+        object.spec == oldObject.spec && object.status == oldObject.status && (
+        dyn(object.metadata) == dyn(oldObject.metadata) ||
+        size(dyn(object.metadata)) - size(["labels","annotations","managedFields"].filter(key, key in dyn(object.metadata))) ==
+        size(dyn(oldObject.metadata)) - size(["labels","annotations","managedFields"].filter(key, key in dyn(oldObject.metadata))) &&
+        dyn(object.metadata).all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key] || key in ["labels","annotations","managedFields"]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: proxyshift-controller-pods
+  labels:
+    app.kubernetes.io/name: proxyshift
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:proxyshift:proxyshift-controller'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
+  validations:
+    - reason: Forbidden
+      message: the controller may delete no pod but kube-proxy's
+      expression: |-
+        dyn(oldObject).metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet' &&
+        owner.name in ['kube-proxy', 'kube-proxy-iptables', 'kube-proxy-ipvs', 'kube-proxy-nftables'])
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -344,6 +684,26 @@ spec:
         size(dyn(object.metadata)) - size(["managedFields"].filter(key, key in dyn(object.metadata))) ==
         size(dyn(oldObject.metadata)) - size(["managedFields"].filter(key, key in dyn(oldObject.metadata))) &&
         dyn(object.metadata).all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key] || key in ["managedFields"])
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: proxyshift-controller-nodes
+  labels:
+    app.kubernetes.io/name: proxyshift
+spec:
+  policyName: proxyshift-controller-nodes
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: proxyshift-controller-pods
+  labels:
+    app.kubernetes.io/name: proxyshift
+spec:
+  policyName: proxyshift-controller-pods
+  validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -8,7 +8,9 @@ use proxyshift_state::StateDir;
 use proxyshift_terminal::{Exit, Format};
 
 use crate::{
-    commands::{check, cleanup, echo, explain, inspect, migrate, rehearse, restore, routes, verify},
+    commands::{
+        check, cleanup, controller, echo, explain, inspect, migrate, rehearse, restore, routes, verify,
+    },
     daemon, guarding,
     switching::Switching,
 };
@@ -116,6 +118,8 @@ enum Command {
         after_help = "Examples:\n  proxyshift agent --node-name worker-1\n  proxyshift agent --standalone --listen 127.0.0.1:19249"
     )]
     Agent(daemon::Args),
+    /// Run the controller, which carries out ProxyRollouts. It needs no privileges
+    Controller(controller::Args),
 }
 
 impl Cli {
@@ -140,6 +144,7 @@ impl Cli {
             Command::Rollback(args) => migrate::rollback(&host, &args, format),
             Command::Abort(switching) => migrate::abort(&host, &switching, format),
             Command::Verify(args) => verify::run(&host, &args, format),
+            Command::Controller(args) => controller::run(args),
             Command::Echo(args) => echo::run(args),
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
         };

@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod daemon;
 mod guarding;
+mod logging;
 mod requests;
 mod soaking;
 #[cfg(test)]

@@ -37,6 +37,15 @@ nodeSelector:
 tolerations:
   - operator: Exists
 
+# Carries out ProxyRollouts. It does not run with observeOnly.
+controller:
+  enabled: true
+  replicas: 1
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations: []
+
 # Confines each agent to its own Node and keys. Needs Kubernetes 1.30.
 admissionPolicy:
   enabled: true

@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod cleanup;
+pub mod controller;
 pub mod echo;
 pub mod explain;
 pub mod inspect;

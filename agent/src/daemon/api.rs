@@ -29,6 +29,8 @@ const STABLE: Duration = Duration::from_secs(30);
 /// How often to see whether a heartbeat is due, or kube-proxy has shown the API server's address.
 const RECHECK: Duration = Duration::from_secs(30);
 const SPLIT_RECHECK: Duration = Duration::from_secs(300);
+/// The fix of a finding may be a change to the second ConfigMap.
+const BLOCKED_SPLIT_RECHECK: Duration = Duration::from_secs(15);
 
 pub struct Link {
     host: Host,
@@ -121,7 +123,7 @@ impl Link {
         }
         let api = credentials.rest(server.as_ref())?;
         let node = self.node.insert(api.node(&self.name)).clone();
-        let split = follow_split(&api, &self.host.split, self.state.subscribe());
+        let split = follow_split(&api, &self.host.split, self.state.subscribe(), self.view.subscribe());
 
         let mut existed = None;
         let follow = node.states().try_for_each(|state| {
@@ -174,18 +176,20 @@ impl Link {
     }
 }
 
-/// After the first time, it asks only while the cluster is split or the node has the label, so that
+/// After the first time, it asks only while the cluster is split, or the node has the label or is blocked, so that
 /// an agent outside a migration makes no call but its watch.
 async fn follow_split(
     api: &Rest,
     known: &KnownSplit,
     mut node: watch::Receiver<Option<NodeState>>,
+    view: watch::Receiver<View>,
 ) -> Infallible {
+    let is_blocked = || view.borrow().blocked_condition().holds == Some(true);
     let label = |node: &Option<NodeState>| node.as_ref()?.labels.get(keys::KUBE_PROXY_LABEL).cloned();
     let (mut is_due, mut backoff) = (true, Backoff::default());
     loop {
         let seen = label(&node.borrow());
-        if (std::mem::take(&mut is_due) || seen.is_some() || known.get().is_some())
+        if (std::mem::take(&mut is_due) || seen.is_some() || known.get().is_some() || is_blocked())
             && let Err(error) = known.refresh(api).await
         {
             warn!(error = %printable(&error.to_string()), "cannot read kube-proxy's DaemonSets");
@@ -196,7 +200,11 @@ async fn follow_split(
             }
         }
         backoff.reset();
-        let _ = timeout(SPLIT_RECHECK, node.wait_for(|now| label(now) != seen)).await;
+        let read = tokio::time::Instant::now();
+        while timeout(BLOCKED_SPLIT_RECHECK, node.wait_for(|now| label(now) != seen)).await.is_err()
+            && read.elapsed() < SPLIT_RECHECK
+            && !(is_blocked() && known.get().is_some())
+        {}
     }
 }
 

@@ -1,17 +1,11 @@
-use std::{
-    fmt,
-    io::{self, IsTerminal},
-    str::FromStr,
-};
+use std::{fmt, io, str::FromStr};
 
 use anyhow::{Context, anyhow};
 use proxyshift_cluster::Server;
 use proxyshift_model::printable;
 use tokio::net::TcpListener;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::{soaking::Soaking, switching::Switching};
+use crate::{logging::Logging, soaking::Soaking, switching::Switching};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -45,19 +39,8 @@ pub struct Args {
     #[command(flatten)]
     pub(super) soaking: Soaking,
 
-    /// How to write logs to standard error
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text, ignore_case = true)]
-    log_format: LogFormat,
-
-    /// error, warn, info, debug or trace
-    #[arg(long, value_name = "LEVEL", default_value = "info")]
-    log_level: LevelFilter,
-}
-
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    #[command(flatten)]
+    pub(super) logging: Logging,
 }
 
 impl Args {
@@ -68,18 +51,6 @@ impl Args {
         let host =
             std::fs::read_to_string("/proc/sys/kernel/hostname").context("cannot read the host name")?;
         node_name(&host).map_err(|problem| anyhow!("{problem}: give --node-name"))
-    }
-
-    pub(super) fn start_logging(&self) {
-        // The API client repeats, without context, each error that it also returns to us.
-        let others = if self.log_level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
-        let filter = Targets::new().with_default(others).with_target("proxyshift", self.log_level);
-        let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-        let lines = match self.log_format {
-            LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
-            LogFormat::Json => lines.json().flatten_event(true).boxed(),
-        };
-        tracing_subscriber::registry().with(lines).with(filter).init();
     }
 }
 

@@ -44,7 +44,7 @@ const WORKER_GRACE: Duration = Duration::from_secs(22);
 const LAST_REPORT_GRACE: Duration = Duration::from_secs(3);
 
 pub fn run(host: Host, args: Args) -> anyhow::Result<()> {
-    args.start_logging();
+    args.logging.start();
     let api = ApiAccess {
         standalone: args.standalone,
         server: args.api_server.clone(),

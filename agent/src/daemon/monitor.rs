@@ -8,7 +8,7 @@ use std::{
 use proxyshift_driver::{Host, pending};
 use proxyshift_handover::Journal;
 use proxyshift_kernel::memory;
-use proxyshift_model::{Backend, Family, Mode, Observation, printable};
+use proxyshift_model::{Backend, Family, Mode, Observation, Verdict, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
 
@@ -26,6 +26,8 @@ const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(10), Duration::fr
 const SETTLING: Duration = Duration::from_secs(5);
 /// The fingerprint sees no change to x_tables, IPVS, ipsets or files, so a quiet node is scanned too.
 const QUIET_SCANS: Duration = Duration::from_secs(30);
+/// While a node is blocked, someone may be waiting to see a fix of that kind. It may cost 0.4% of a core.
+const BLOCKED_SCANS: (Duration, u32) = (Duration::from_secs(10), 250);
 /// The kernel takes each scan's scratch namespace down later, at a cost that no clock of ours shows.
 const BUSY_SCANS: Duration = Duration::from_secs(4);
 /// Between a handover's steps residue comes and goes, and the CPU is needed. Scans wait for a lull.
@@ -45,6 +47,7 @@ struct Scan {
     effort: Effort,
     fingerprint: u64,
     proxy: ProxyState,
+    is_blocked: bool,
 }
 
 /// One piece of work: when it ended, and the CPU time that it took.
@@ -102,12 +105,13 @@ impl Monitor {
                 survey
             })
         });
-        if let Some((_, effort)) = &scan {
+        if let Some((survey, effort)) = &scan {
             debug!(cpu_seconds = effort.cost.as_secs_f64(), "scanned the node");
             let proxy = ProxyState::of(&observation);
             // Rehearsals have a budget of their own, and must not put scans off.
             let cost = effort.cost.saturating_sub(self.rehearsals.take_cost(is_move));
-            self.scan = Some(Scan { effort: Effort { cost, ..*effort }, fingerprint, proxy });
+            let is_blocked = survey.preflight.verdict == Verdict::Blocked;
+            self.scan = Some(Scan { effort: Effort { cost, ..*effort }, fingerprint, proxy, is_blocked });
         }
         self.look = Some((effort, observation.clone()));
         let kube_proxies = host.finder.count(&observation);
@@ -161,7 +165,9 @@ pub fn state_touched(host: &Host) -> Option<SystemTime> {
 
 fn fingerprint(host: &Host) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (host.fingerprint(), state_touched(host)).hash(&mut hasher);
+    let next_config =
+        host.split.get().and_then(|split| Some(split.running(Mode::Nftables)?.config_file()?.1.to_owned()));
+    (host.fingerprint(), state_touched(host), next_config).hash(&mut hasher);
     hasher.finish()
 }
 
@@ -171,6 +177,7 @@ impl Scan {
         let changed = self.fingerprint != fingerprint || self.proxy != *proxy;
         match changed {
             true => age >= BUSY_SCANS.max(self.effort.cost * SCAN_REST),
+            false if self.is_blocked => age >= BLOCKED_SCANS.0.max(self.effort.cost * BLOCKED_SCANS.1),
             false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_SCAN_REST),
         }
     }
@@ -228,7 +235,7 @@ mod tests {
             let (now, fingerprint) = (start + Duration::from_secs(second), if changing { second } else { 0 });
             if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &ProxyState::Absent, now)) {
                 let effort = Effort { ended: now + cost, cost };
-                last = Some(Scan { effort, fingerprint, proxy: ProxyState::Absent });
+                last = Some(Scan { effort, fingerprint, proxy: ProxyState::Absent, is_blocked: false });
                 scans += 1;
             }
         }

@@ -36,7 +36,7 @@ impl Rest {
         Rest { client, limit }
     }
 
-    pub(crate) fn with_limit(&self, limit: Duration) -> Rest {
+    pub fn with_limit(&self, limit: Duration) -> Rest {
         Rest { client: self.client.clone(), limit }
     }
 
@@ -127,6 +127,15 @@ impl Rest {
         absent_is_none(self.send(action, Method::DELETE, path, Some(("json", &options))).await).map(drop)
     }
 
+    /// Succeeds too if the object has gone, or another has taken its name.
+    pub async fn delete_exactly(&self, action: &'static str, path: &str, uid: &str) -> Result<(), Error> {
+        let options = json!({ "preconditions": { "uid": uid } });
+        match self.send(action, Method::DELETE, path, Some(("json", &options))).await {
+            Ok(_) | Err(Error::Refused { code: 404 | 409, .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
     async fn send(
         &self,
         action: &'static str,
@@ -134,7 +143,9 @@ impl Rest {
         path: &str,
         body: Option<(&str, &Value)>,
     ) -> Result<Value, Error> {
-        let request = Request::builder().method(method).uri(path);
+        let is_write = ![Method::GET, Method::DELETE].contains(&method);
+        let manager = if is_write { "?fieldManager=proxyshift" } else { "" };
+        let request = Request::builder().method(method).uri(format!("{path}{manager}"));
         let request = match body {
             Some((kind, body)) => {
                 request.header(CONTENT_TYPE, format!("application/{kind}")).body(body.to_string().into())

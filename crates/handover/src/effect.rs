@@ -67,8 +67,10 @@ pub enum Effect {
     FindSwitch {
         is_restart: bool,
     },
-    /// Gives `Slot`.
-    TakeSlot,
+    /// Gives `Slot`. A rollback waits only for nodes that are seen to be moving.
+    TakeSlot {
+        is_rollback: bool,
+    },
     ReleaseSlot,
     /// Restarts nothing yet, so that its process can be journalled first. Gives `SwitchPrepared`.
     PrepareSwitch {

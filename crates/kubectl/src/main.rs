@@ -6,6 +6,7 @@ mod configuration;
 mod connection;
 mod consent;
 mod fleet;
+mod gitops;
 mod moving;
 mod objects;
 

@@ -9,6 +9,8 @@ use tokio::time::{Instant, sleep};
 
 /// On the second ConfigMap, which goes last. kubeadm would erase it from the stock objects.
 pub const STRATEGY_ANNOTATION: &str = "proxyshift.dev/update-strategy";
+/// Beside it: the configuration as `prepare` wrote it, to tell later changes to the two ConfigMaps apart.
+pub const ORIGINAL_ANNOTATION: &str = "proxyshift.dev/original-config";
 const ATTEMPTS: usize = 10;
 
 pub fn daemon_set(name: &str) -> String {

@@ -24,16 +24,22 @@ pub struct Batch {
     pub nodes: Vec<String>,
 }
 
-/// Pools take turns, so that a fault of any one shows early. Each batch doubles what has moved.
-pub fn plan(candidates: &[Candidate<'_>], sizes: Sizes) -> Vec<Batch> {
+/// Their places in `candidates`, in the order of moving. Pools take turns, so that a fault of any one shows early.
+pub fn ranked(candidates: &[Candidate<'_>]) -> impl Iterator<Item = usize> + use<> {
     let mut seen = BTreeMap::<_, usize>::new();
-    let mut ranked = Vec::from_iter(candidates.iter().map(|node| {
+    let mut ranked = Vec::from_iter(candidates.iter().enumerate().map(|(place, node)| {
         let turn = seen.entry(node.pool).and_modify(|count| *count += 1).or_default();
-        (!node.has_failed, node.is_control_plane, *turn, node.name)
+        (!node.has_failed, node.is_control_plane, *turn, place)
     }));
     ranked.sort();
+    ranked.into_iter().map(|(.., place)| place)
+}
+
+/// Each batch doubles what has moved.
+pub fn plan(candidates: &[Candidate<'_>], sizes: Sizes) -> Vec<Batch> {
     let failed = candidates.iter().filter(|node| node.has_failed).count();
-    let (mut names, mut batches) = (ranked.into_iter().map(|(.., name)| name.to_owned()), Vec::new());
+    let (mut names, mut batches) =
+        (ranked(candidates).map(|place| candidates[place].name.to_owned()), Vec::new());
     let (mut moved, mut canary) = (sizes.moved, sizes.canary.saturating_sub(sizes.moved).max(failed));
     loop {
         let size = if canary > 0 { canary } else { (2 * moved).clamp(1, sizes.largest) };

@@ -1,15 +1,23 @@
 //! A Node, cut down to what the fleet needs: a list may have thousands.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::OnceLock};
 
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Action, Mode, NodeRecord, Phase, Request, SignalVerdict, Status, Verdict, keys};
+use proxyshift_model::{
+    Action, Mode, NodeRecord, Phase, Request, Severity, SignalVerdict, Status, Verdict, clipped, keys,
+};
 use serde::{Deserialize, Serialize};
+
+use crate::{
+    Member,
+    turn::{TURN_ANNOTATION, Turn},
+};
 
 /// The agent's heartbeat is due every five minutes.
 const STALE: SignedDuration = SignedDuration::from_mins(7);
 /// Set on a Node that a rollout has cordoned, so that a later one uncordons it.
 pub const CORDONED_ANNOTATION: &str = "proxyshift.dev/cordoned";
+const LONGEST_MESSAGE: usize = 400;
 const POOL_LABELS: [&str; 12] = [
     "cloud.google.com/gke-nodepool",
     "eks.amazonaws.com/nodegroup",
@@ -31,12 +39,16 @@ pub struct Node {
     metadata: Metadata,
     spec: Spec,
     status: Observed,
+    #[serde(skip)]
+    member: OnceLock<Box<Member>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
     name: String,
+    uid: String,
+    creation_timestamp: Option<Timestamp>,
     resource_version: String,
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
@@ -69,6 +81,7 @@ pub struct Condition {
     pub status: String,
     pub reason: String,
     last_heartbeat_time: Option<Timestamp>,
+    last_transition_time: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -80,7 +93,64 @@ pub enum Agent {
     None,
 }
 
+impl Agent {
+    pub(crate) fn of(heartbeat: Option<Timestamp>, now: Timestamp) -> Agent {
+        match heartbeat {
+            Some(beat) if now.duration_since(beat) < STALE => Agent::Live,
+            Some(_) => Agent::Stale,
+            None => Agent::None,
+        }
+    }
+}
+
+impl From<Node> for Member {
+    fn from(node: Node) -> Member {
+        node.decode()
+    }
+}
+
 impl Node {
+    pub fn member(&self) -> &Member {
+        self.member.get_or_init(|| Box::new(self.decode()))
+    }
+
+    fn decode(&self) -> Member {
+        let record = self.record();
+        let failed_move = record.moved.map(|last| last.summary.to).filter(|&to| self.has_failed(to));
+        let blockers = record
+            .findings
+            .into_iter()
+            .filter(|one| matches!(one.status, Severity::Block | Severity::Unknown));
+        let not_ready = self.condition("Ready").filter(|_| self.is_not_ready());
+        Member {
+            name: self.name().to_owned(),
+            uid: self.metadata.uid.clone(),
+            version: self.version().to_owned(),
+            created: self.metadata.creation_timestamp,
+            labels: self.metadata.labels.clone(),
+            pool: self.pool(None).to_owned(),
+            is_control_plane: self.is_control_plane(),
+            not_ready_since: not_ready.map(|ready| ready.last_transition_time.unwrap_or_default()),
+            heartbeat: self.heartbeat(),
+            observe_only: record.observe_only,
+            exec: record.exec,
+            mode: self.mode(),
+            mode_before: self.mode_before(),
+            failed_move,
+            has_breached: failed_move.is_some_and(|to| self.has_breached(to)),
+            verdict: self.verdict(),
+            blockers: blockers.map(|finding| finding.id).collect(),
+            request: self.annotation(keys::REQUEST_ANNOTATION).map(str::to_owned),
+            waive: self.annotation(keys::WAIVE_ANNOTATION).unwrap_or_default().to_owned(),
+            status: self.status().map(|status| Status {
+                message: clipped(&status.message, LONGEST_MESSAGE),
+                summary: serde_json::Value::Null,
+                ..status
+            }),
+            turn: self.annotation(TURN_ANNOTATION).and_then(Turn::from_annotation),
+        }
+    }
+
     pub fn name(&self) -> &str {
         &self.metadata.name
     }
@@ -144,12 +214,19 @@ impl Node {
     }
 
     pub fn agent(&self, now: Timestamp) -> Agent {
+        Agent::of(self.heartbeat(), now)
+    }
+
+    fn heartbeat(&self) -> Option<Timestamp> {
         let conditions = [keys::BLOCKED_CONDITION, keys::RESIDUE_CONDITION];
-        match conditions.into_iter().filter_map(|kind| self.condition(kind)?.last_heartbeat_time).max() {
-            Some(beat) if now.duration_since(beat) < STALE => Agent::Live,
-            Some(_) => Agent::Stale,
-            None => Agent::None,
-        }
+        conditions.into_iter().filter_map(|kind| self.condition(kind)?.last_heartbeat_time).max()
+    }
+
+    /// Findings blocked its last request, and they have been fixed or waived since.
+    pub fn is_unblocked(&self) -> bool {
+        let by_findings =
+            |status: Status| status.phase == Phase::Blocked && status.summary["target"] == "nftables";
+        self.verdict() == Some(Verdict::Ready) && self.status().is_some_and(by_findings)
     }
 
     /// The mode that its agent last saw running.

@@ -21,6 +21,8 @@ pub struct Plan<'a> {
     pub under_way: Vec<(String, String)>,
     /// The others.
     pub waiting: Vec<&'a Node>,
+    /// Not part of `left`, since they cannot move now.
+    pub not_ready: Vec<&'a Node>,
 }
 
 pub struct Limits<'a> {
@@ -35,10 +37,12 @@ impl<'a> Plan<'a> {
         let (left, arrived): (Vec<&Node>, _) = proxied
             .partition(|node| node.mode() != Some(to) || node.under_way(to).is_some() || node.has_failed(to));
         refuse(left.iter().copied().filter(|node| node.has_breached(to)), Refusal::Breached)?;
+        let (not_ready, left): (Vec<&Node>, Vec<&Node>) =
+            left.into_iter().partition(|node| node.is_not_ready());
         let under_way =
             left.iter().filter_map(|node| Some((node.name().to_owned(), node.under_way(to)?))).collect();
         let waiting = left.iter().copied().filter(|node| node.under_way(to).is_none()).collect();
-        Ok(Plan { to, arrived, left, under_way, waiting })
+        Ok(Plan { to, arrived, left, under_way, waiting, not_ready })
     }
 
     pub fn batches(&self, Limits { canary, largest, pool_label }: Limits<'_>) -> Vec<Batch> {

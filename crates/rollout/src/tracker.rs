@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{Agent, Node, Nodes, Refusal};
 
 /// An idle agent answers in a second, and one that is scanning a large node in a few.
-const TO_PICK_UP: SignedDuration = SignedDuration::from_secs(60);
+pub(crate) const TO_PICK_UP: SignedDuration = SignedDuration::from_secs(60);
 
 /// How a request ended. The phase is `None` where the agent gave no answer.
 #[derive(Clone, Debug, Serialize)]
@@ -116,12 +116,6 @@ impl Tracker {
 
     pub fn has_failure(&self) -> bool {
         self.replies.values().any(|reply| !reply.is_success())
-    }
-
-    /// A soak does not count.
-    pub fn in_handover(&self) -> usize {
-        let is_soaking = |status: &Status| status.step == Stage::Handover(Step::Soak);
-        self.open.values().filter(|open| !open.status.as_ref().is_some_and(is_soaking)).count()
     }
 
     /// Whether a restart of every kube-proxy would find each behind a standby.

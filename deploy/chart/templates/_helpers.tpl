@@ -23,7 +23,7 @@ metadata:
 {{ replace "$" "$$" . | toJson }}
 {{- end }}
 
-{{/* Gives the agent a role. Takes a dict: root, name, and namespace unless it is a ClusterRole. */}}
+{{/* Takes a dict: root, name, namespace unless it is a ClusterRole, and account unless it is the agent's. */}}
 {{- define "proxyshift.roleBinding" -}}
 {{- $kind := empty .namespace | ternary "ClusterRole" "Role" -}}
 apiVersion: rbac.authorization.k8s.io/v1
@@ -31,10 +31,10 @@ kind: {{ $kind }}Binding
 {{ include "proxyshift.metadata" . }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ .name }}}
 subjects:
-  - {kind: ServiceAccount, name: proxyshift, namespace: {{ quote .root.Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ .account | default "proxyshift" }}, namespace: {{ quote .root.Release.Namespace }}}
 {{- end }}
 
-{{/* A binding, and its policy up to the variable `node`. Takes a dict: root and name. */}}
+{{/* A binding, and its policy up to the variable `node`. Takes a dict: root, name, and account as above. */}}
 {{- define "proxyshift.policy" -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -49,9 +49,14 @@ kind: ValidatingAdmissionPolicy
 spec:
   failurePolicy: Fail
   matchConditions:
-    - name: is-the-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:proxyshift'
+    - name: is-the-{{ empty .account | ternary "agent" "controller" }}
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ .account | default "proxyshift" }}'
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+{{- end }}
+
+{{/* Not empty if the controller runs. An upgrade with --reuse-values has no `controller`. */}}
+{{- define "proxyshift.hasController" -}}
+{{ if and (dig "controller" "enabled" true (merge (dict) .Values)) (not .Values.observeOnly) }}true{{ end }}
 {{- end }}

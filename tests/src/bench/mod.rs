@@ -71,6 +71,8 @@ enum Part {
     Scrape,
     /// The plugin's status on 5,000 Nodes
     Fleet,
+    /// The controller on 5,000 Nodes
+    Controller,
 }
 
 impl Bench {
@@ -103,6 +105,7 @@ impl Bench {
                     Part::Carry => ipvs_flows::carry(1000),
                     Part::CarryOne => ipvs_flows::carry(1),
                     Part::Fleet => fleet::status(runs),
+                    Part::Controller => fleet::controller(),
                 }
                 println!();
             }

@@ -18,6 +18,7 @@ pub const NODE_TOOLS: Packages = &[
     ("iptables", "xtables-legacy-multi"),
     ("ipvsadm", "ipvsadm"),
     ("kmod", "modprobe"),
+    ("lua5.1", "lua5.1"),
     ("nfacct", "nfacct"),
     ("nftables", "nft"),
     ("openssl", "openssl"),

@@ -52,16 +52,21 @@ impl<'a> Account<'a> {
             assert!(answer.ok() || answer.status == 409, "{answer:?}");
         }
         let pod = json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": name}});
-        Self::mint(lab, namespace, name, pod)
+        Self::mint(lab, namespace, "proxyshift", name, pod)
     }
 
     /// With a token that names no Node.
     pub fn unbound(lab: &'a Lab, namespace: &str) -> Self {
-        Self::mint(lab, namespace, "agent".into(), json!({}))
+        Self::mint(lab, namespace, "proxyshift", "agent".into(), json!({}))
     }
 
-    fn mint(lab: &'a Lab, namespace: &str, name: String, spec: Value) -> Self {
-        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/proxyshift/token");
+    /// Another account of the manifest's.
+    pub fn of(lab: &'a Lab, account: &str) -> Self {
+        Self::mint(lab, "proxyshift", account, account.into(), json!({}))
+    }
+
+    fn mint(lab: &'a Lab, namespace: &str, account: &str, name: String, spec: Value) -> Self {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         let answer = lab.api.post(&path, json!({"spec": spec}));
         Self { lab, name, token: answer["status"]["token"].as_str().unwrap().into() }
     }

@@ -15,7 +15,7 @@ fn plugin(cluster: &Cluster, args: &str) -> Output {
 #[track_caller]
 fn shows_modes(cluster: &Cluster, modes: [&str; 2]) {
     eventually(&format!("the nodes show {modes:?}"), || {
-        let status = cluster.kubectl("proxyshift status -o json").success().json();
+        let status = cluster.kubectl("proxyshift status -o json").json();
         [0, 1].map(|n| status["nodes"][n]["mode"].clone()) == modes
     });
     assert_eq!(Cluster::NODES.map(|node| cluster.kube_proxies(node)), [1, 1]);
@@ -49,7 +49,13 @@ fn a_kubeadm_cluster_moves_and_loses_no_connection() {
     shows_modes(&cluster, ["nftables", "nftables"]);
     plugin(&cluster, "rollout --yes").success().says("Nothing is left to move");
     plugin(&cluster, "report").success().says("2 of 2 nodes in nftables mode");
+    cluster.sh("kubectl -n kube-system get configmap kube-proxy -o json \
+        | sed 's/configSyncPeriod: 0s/configSyncPeriod: 11m/' | kubectl replace -f -");
+    plugin(&cluster, "finalize --dry-run")
+        .success()
+        .says("configSyncPeriod was changed in ConfigMap kube-proxy");
     finalize(&cluster, &original, "nftables");
+    assert!(cluster.get("-n kube-system configmap kube-proxy").to_string().contains("configSyncPeriod: 11m"));
 
     let pods = running_proxies(&cluster);
     cluster.kubeadm_upgrade_addon().success();
@@ -71,7 +77,12 @@ fn a_kubeadm_cluster_moves_and_loses_no_connection() {
     finalize(&cluster, &original, "nftables");
     // kubeadm's original file still names the old mode.
     cluster.kubeadm_init_addon().success();
-    plugin(&cluster, "status").success().says("its next start would be in iptables mode");
+    plugin(&cluster, "status").exits(1).says("its next start would be in iptables mode");
+    plugin(&cluster, "report").success().says("2 about to revert");
+    plugin(&cluster, "uninstall --yes").exits(1).says("next start would be in another mode");
+    cluster.sh("kubectl -n kube-system get configmap kube-proxy -o json \
+        | sed 's/mode: iptables/mode: nftables/' | kubectl replace -f -");
+    eventually("the drift has gone", || cluster.kubectl("proxyshift status").code == 0);
     uninstall(&cluster);
 }
 
@@ -84,7 +95,7 @@ fn install(cluster: &Cluster) {
     shows_modes(cluster, ["iptables", "iptables"]);
     plugin(cluster, "audit").success().says("config-carry-over");
 
-    let token = cluster.sh("kubectl -n proxyshift exec $(kubectl -n proxyshift get pods --field-selector spec.nodeName=n1 -o name) \
+    let token = cluster.sh("kubectl -n proxyshift exec $(kubectl -n proxyshift get pods -l app.kubernetes.io/name=proxyshift --field-selector spec.nodeName=n1 -o name) \
         -- sh -c 'read -r token </var/run/secrets/kubernetes.io/serviceaccount/token; echo $token'");
     let send = |node: &str, part: &str, patch: Value| {
         let server = cluster.sh("kubectl config view -o jsonpath='{.clusters[0].cluster.server}'");
@@ -134,6 +145,8 @@ fn prepare(cluster: &Cluster) {
     plugin(cluster, "prepare --yes").success().says("`kubectl rollout restart` does nothing");
     plugin(cluster, "prepare --yes").success().says("is whole");
     plugin(cluster, "uninstall --yes").exits(1).says("the cluster is split");
+    let managed = cluster.get("-n kube-system daemonsets,configmaps --show-managed-fields").to_string();
+    assert!(managed.contains(r#""manager":"proxyshift""#) && !managed.contains(r#""manager":"unknown""#));
     // kube-proxy's start must depend on nothing of ours.
     let second = cluster.get("-n kube-system daemonset kube-proxy-nftables");
     for part in ["containers", "initContainers"] {
@@ -154,13 +167,9 @@ fn canary_and_rollback(cluster: &Cluster) {
     plugin(cluster, "finalize --yes").exits(1).says("would change with no handover: n2");
 
     cluster.kubeadm_upgrade_addon().success();
-    plugin(cluster, "status").success().says("Drift: DaemonSet kube-proxy does not leave out");
-    plugin(cluster, "rollback --yes").exits(1).says("the split is not whole");
-    let refused = cluster.ask_agent("n1", "rollback@erased");
-    assert!(
-        refused["phase"] == "Blocked" && refused["message"].to_string().contains("not whole"),
-        "{refused}"
-    );
+    plugin(cluster, "status").exits(1).says("Drift: DaemonSet kube-proxy does not leave out");
+    plugin(cluster, "rollout --yes").exits(1).says("the split is not whole");
+    assert_eq!(cluster.ask_agent("n1", "check@erased")["phase"], "Succeeded");
     let (_, metrics) = cluster.node("n1").http_get("http://127.0.0.1:19249/metrics").unwrap();
     assert!(
         metrics.contains("split_fault{fault=\"erased\"} 1") && metrics.contains("kube_proxy_processes 1")
@@ -169,15 +178,20 @@ fn canary_and_rollback(cluster: &Cluster) {
         cluster.sh("kubectl -n kube-system get pods -l k8s-app=kube-proxy").contains("Pending")
     });
     shows_modes(cluster, ["nftables", "iptables"]);
-    plugin(cluster, "prepare --yes").success();
-
+    // The way back needs no repair.
     plugin(cluster, "rollback -l pool=canary --yes").success().says("1 node moved to iptables mode");
     shows_modes(cluster, ["iptables", "iptables"]);
     plugin(cluster, "rollback --yes").success().says("No selected node has a move to undo");
+    plugin(cluster, "prepare --yes").success();
+
+    // On the DaemonSet that has no pod, which this would restart.
+    cluster.kubectl(r#"-n kube-system patch daemonset kube-proxy-nftables -p '{"spec":{"updateStrategy":{"type":"RollingUpdate"}}}'"#).success();
+    plugin(cluster, "status").exits(1).says("no longer under OnDelete");
+    plugin(cluster, "prepare --yes").success();
 }
 
 fn finalize(cluster: &Cluster, original: &Value, mode: &str) {
-    plugin(cluster, "finalize --yes").success().says("restarted, and verified");
+    plugin(cluster, "finalize --yes").success().says("Succeeded. kube-proxy restarted in");
     shows_modes(cluster, [mode, mode]);
     assert_eq!(stock_spec(cluster), *original);
     let all =
@@ -193,7 +207,7 @@ fn uninstall(cluster: &Cluster) {
     for trace in ["proxyshift.dev/", "KubeProxyResidue", "NFTablesMigrationBlocked"] {
         assert!(!nodes.contains(trace), "{trace} in {nodes}");
     }
-    let kinds = "daemonsets,leases,clusterroles,roles,serviceaccounts,validatingadmissionpolicies";
+    let kinds = "customresourcedefinitions,deployments,daemonsets,leases,clusterroles,roles,serviceaccounts,validatingadmissionpolicies";
     assert_eq!(cluster.get(&format!("{kinds} -A -l app.kubernetes.io/name=proxyshift"))["items"], json!([]));
     assert_eq!(cluster.sh("helm list -A -q").trim(), "");
     for node in Cluster::NODES {

@@ -54,7 +54,14 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
 
     lab.sh("iptables -P FORWARD DROP");
     plugin(&lab, &rollout).exits(1).says("block forward-policy on").says("Stopped after 0 nodes");
+    for options in ["-o json", "-o json --dry-run"] {
+        let blocked = plugin(&lab, &format!("{rollout} {options}")).exits(1).json();
+        assert!(blocked["findings"].to_string().contains("forward-policy"), "{blocked:#}");
+    }
     lab.sh("iptables -P FORWARD ACCEPT");
+    eventually("every verdict follows the fix", || plugin(&lab, &format!("{rollout} --dry-run")).code == 0);
+    plugin(&lab, "status").success().says("Blocked (now ready)");
+    plugin(&lab, "report").success().says("1 not moved");
 
     // The agent's own pod stands for a workload, whose budget allows no eviction.
     let pod = format!("/api/v1/namespaces/proxyshift/pods/agent-{NODE_NAME}");
@@ -73,6 +80,15 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
     lab.api.patch(&pod, json!({"metadata": {"ownerReferences": [
         {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "proxyshift", "uid": "2", "controller": true}
     ]}}));
+
+    // An echo pod of another node's probes, which has no controller.
+    let (labels, containers) =
+        (json!({"proxyshift.dev/fixtures": "a"}), json!([{"name": "a", "image": "a"}]));
+    let spec = json!({"nodeName": NODE_NAME, "serviceAccountName": "proxyshift", "containers": containers});
+    lab.api.post(
+        "/api/v1/namespaces/proxyshift/pods",
+        json!({"metadata": {"name": "echo", "labels": labels}, "spec": spec}),
+    );
 
     // A node that has died in the middle of its handover keeps the slot.
     lab.api.post("/api/v1/nodes", json!({"metadata": {"name": "dead"}}));
@@ -99,9 +115,14 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
     );
     assert_eq!(lab.api.get(SLOT)["spec"]["holderIdentity"], Value::Null);
 
+    // A rollback waits for a node that is moving, but not for a silent one.
     set_phase(&lab, "dead", "Running");
+    let now = lab.sh("date -u +%FT%T.000000Z");
+    lab.api.patch(SLOT, json!({"spec": {"holderIdentity": "dead", "renewTime": now.trim()}}));
+    let rollback = spawn_plugin(&lab, "rollback --yes -l kubernetes.io/hostname");
+    prints(&rollback, "Waiting for a slot, held by dead");
     give_expired_slot_to(&lab, "dead");
-    plugin(&lab, "rollback --yes -l kubernetes.io/hostname").success().says("1 node moved to iptables mode");
+    rollback.wait().success().says("1 node moved to iptables mode");
     lab.api.delete("/api/v1/nodes/dead");
     let failing = format!(
         "[ $PROXYSHIFT_MODE = iptables ] || exit 1\n{}",
@@ -109,6 +130,20 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
     );
     lab.write("switch.sh", failing);
     plugin(&lab, &rollout).exits(1).says("RolledBack");
+    lab.api.ask_agent("verify");
+    assert_eq!(plugin(&lab, "status -o json").json()["nodes"][0]["last_move"], "RolledBack");
+
+    lab.write("switch.sh", lab.restart_command(Proxy::mode("iptables")));
+    let (labels, down) =
+        (json!({"kubernetes.io/hostname": NODE_NAME}), json!([{"type": "Ready", "status": "Unknown"}]));
+    lab.api.post(
+        "/api/v1/nodes",
+        json!({"metadata": {"name": "down", "labels": labels}, "status": {"conditions": down}}),
+    );
+    plugin(&lab, &rollout)
+        .exits(1)
+        .says("Stopped after 1 node: these nodes are left: down (It is not Ready)");
+    assert_eq!(lab.api.get("/api/v1/nodes/down")["metadata"]["annotations"], Value::Null);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use proxyshift_model::{Flags, Mode, ProxyConfig, Release};
 use serde_json::Value;
 
+use super::owner;
 use crate::{Error, Rest, items};
 
 #[derive(Debug, thiserror::Error)]
@@ -14,15 +15,6 @@ pub enum UnknownConfig {
     #[error("DaemonSet {0} sets no mode, and its image names no release")]
     NoMode(String),
 }
-
-/// A label or annotation, the value that it must have if any, and who sets it.
-const MANAGERS: [(&str, Option<&str>, &str); 5] = [
-    ("eks.amazonaws.com/component", None, "EKS"),
-    ("kubernetes.azure.com/managedby", None, "AKS"),
-    ("k0s.k0sproject.io/stack", None, "k0s"),
-    ("resources.gardener.cloud/managed-by", None, "Gardener"),
-    ("addonmanager.kubernetes.io/mode", Some("Reconcile"), "the add-on manager"),
-];
 
 /// Whole objects, so that a change keeps the fields that this release does not know.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +33,8 @@ pub(super) struct ConfigSource<'a> {
 
 impl ProxyDaemonSet {
     pub const PATH: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets";
+    pub const PODS: &str = "/api/v1/namespaces/kube-system/pods";
+    pub const REVISION_LABEL: &str = "controller-revision-hash";
     pub const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 
     pub(super) async fn read(api: &Rest, name: &str) -> Result<Option<ProxyDaemonSet>, Error> {
@@ -67,14 +61,26 @@ impl ProxyDaemonSet {
         Release::parse(self.image().split('@').next()?.rsplit_once(':')?.1)
     }
 
-    /// Whoever would undo a change to it.
+    /// The distribution or cloud that would undo a change to it.
     pub fn manager(&self) -> Option<&'static str> {
-        let metadata = &self.object["metadata"];
-        let marks = |key: &str, wanted: Option<&str>| {
-            let found = metadata["labels"][key].as_str().or(metadata["annotations"][key].as_str());
-            found.is_some() && (wanted.is_none() || found == wanted)
-        };
-        MANAGERS.into_iter().find(|(key, value, _)| marks(key, *value)).map(|(.., manager)| manager)
+        owner::provider(&self.object)
+    }
+
+    /// The tool that would undo a change to it or to its ConfigMap.
+    pub fn gitops_tool(&self) -> Option<&'static str> {
+        owner::tool(&self.object).or(self.config_map.as_ref().and_then(owner::tool))
+    }
+
+    /// Whether a change of its template leaves the running pods alone.
+    pub fn is_on_delete(&self) -> bool {
+        self.object["spec"]["updateStrategy"]["type"] == "OnDelete"
+    }
+
+    /// For its pods, and those of a second DaemonSet. A static pod may have the same labels, but never a revision.
+    pub fn pod_selector(&self) -> String {
+        let labels = self.object["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
+        let labels = labels.map(|(key, value)| format!("{key}={},", value.as_str().unwrap_or_default()));
+        String::from_iter(labels) + ProxyDaemonSet::REVISION_LABEL
     }
 
     /// The ConfigMap's key, and the text under it. `None` where flags alone configure kube-proxy.

@@ -1,6 +1,7 @@
 //! kube-proxy's DaemonSet, and the second one that splits a cluster between two modes.
 
 mod daemon_set;
+mod owner;
 mod placement;
 
 use proxyshift_model::{Mode, keys::KUBE_PROXY_LABEL};
@@ -31,6 +32,9 @@ pub enum FaultKind {
 pub struct Fault {
     pub kind: FaultKind,
     pub detail: String,
+    /// A flip back to the stock DaemonSet is safe all the same.
+    #[serde(skip)]
+    allows_way_back: bool,
 }
 
 impl FaultKind {
@@ -46,13 +50,24 @@ impl FaultKind {
 }
 
 impl Split {
-    /// The first that keeps a node from flipping to `mode`. After an upgrade the stock image is the newer
-    /// one, and no reason to keep a node from going back.
-    pub fn fault_towards(&self, mode: Mode) -> Option<Fault> {
+    /// Why no node may flip to `mode`.
+    pub fn fault_towards(&self, mode: Mode) -> Option<String> {
+        if self.finalizing().is_some() {
+            return Some("it is being finalized".into());
+        }
         let to_second = self.second.as_ref().is_some_and(|(second, _)| *second == mode);
-        self.faults().into_iter().find(|fault| to_second || fault.kind != FaultKind::Images)
+        self.faults().into_iter().find(|fault| to_second || !fault.allows_way_back).map(|fault| fault.detail)
     }
 
+    /// The mode, once the stock DaemonSet is ready to take every node back.
+    pub fn finalizing(&self) -> Option<Mode> {
+        let stock = self.stock.as_ref().filter(|stock| stock.is_on_delete() && !stock.is_split())?;
+        let marked = stock.object["metadata"]["annotations"][Split::FINALIZING].as_str()?.parse().ok();
+        stock.mode().ok().filter(|&mode| Some(mode) == marked)
+    }
+
+    /// On the stock DaemonSet, between the two commits that end a split.
+    pub const FINALIZING: &str = "proxyshift.dev/finalizing";
     pub const STOCK: &str = "kube-proxy";
 
     /// Of the second DaemonSet, and of its ConfigMap.
@@ -102,42 +117,50 @@ impl Split {
     }
 
     pub fn faults(&self) -> Vec<Fault> {
-        let Some((mode, second)) = &self.second else { return Vec::new() };
+        let Some((mode, second)) = self.second.as_ref().filter(|_| self.finalizing().is_none()) else {
+            return Vec::new();
+        };
         let (name, mut faults) = (second.name(), Vec::new());
-        let mut add = |kind, detail| faults.push(Fault { kind, detail });
+        let both_ways = |kind, detail| Fault { kind, detail, allows_way_back: false };
+        // The second's anti-affinity keeps the stock pod waiting, and it starts once the label has flipped back.
+        let one_way = |kind, detail| Fault { kind, detail, allows_way_back: true };
         if !second.takes_only(*mode) {
-            add(
-                FaultKind::Erased,
-                format!("DaemonSet {name} has lost its nodeSelector or its anti-affinity"),
-            );
+            let detail = format!("DaemonSet {name} has lost its nodeSelector or its anti-affinity");
+            faults.push(both_ways(FaultKind::Erased, detail));
         }
         match second.mode() {
             Ok(named) if named == *mode => {}
-            Ok(named) => add(FaultKind::Config, format!("the ConfigMap of {name} names {named} mode")),
-            Err(why) => add(FaultKind::Config, why.to_string()),
+            Ok(named) => faults
+                .push(both_ways(FaultKind::Config, format!("the ConfigMap of {name} names {named} mode"))),
+            Err(why) => faults.push(both_ways(FaultKind::Config, why.to_string())),
         }
         let Some(stock) = &self.stock else {
-            add(FaultKind::Erased, "DaemonSet kube-proxy is gone".into());
+            faults.push(both_ways(FaultKind::Erased, "DaemonSet kube-proxy is gone".into()));
             return faults;
         };
         if !stock.leaves_out(*mode) {
             let detail = format!(
                 "DaemonSet kube-proxy does not leave out the nodes with {KUBE_PROXY_LABEL}={mode}, as happens when kubeadm applies it again"
             );
-            add(FaultKind::Erased, detail);
+            faults.push(one_way(FaultKind::Erased, detail));
+        } else if let Some(rolling) = [stock, second].into_iter().find(|set| !set.is_on_delete()) {
+            let name = rolling.name();
+            let detail = format!("DaemonSet {name} is no longer under OnDelete, as a forced apply leaves it");
+            faults.push(one_way(FaultKind::Erased, detail));
         }
         if stock.image() != second.image() {
-            add(
-                FaultKind::Images,
-                format!("kube-proxy has image {}, but {name} has {}", stock.image(), second.image()),
-            );
+            let detail = format!("kube-proxy has image {}, but {name} has {}", stock.image(), second.image());
+            faults.push(one_way(FaultKind::Images, detail));
         }
         match stock.mode() {
             Ok(named) if named == *mode => {
-                add(FaultKind::Config, format!("both DaemonSets' ConfigMaps name {mode} mode"));
+                faults.push(both_ways(
+                    FaultKind::Config,
+                    format!("both DaemonSets' ConfigMaps name {mode} mode"),
+                ));
             }
             Ok(_) => {}
-            Err(why) => add(FaultKind::Config, why.to_string()),
+            Err(why) => faults.push(both_ways(FaultKind::Config, why.to_string())),
         }
         faults
     }
@@ -191,6 +214,16 @@ mod tests {
         assert_eq!(names, ["kube-proxy", "kube-proxy", "kube-proxy-nftables"]);
         let names = Mode::ALL.map(|mode| split.running(mode).map(ProxyDaemonSet::name));
         assert_eq!(names, [Some("kube-proxy"), None, Some("kube-proxy-nftables")]);
+    }
+
+    #[test]
+    fn a_stock_daemon_set_that_is_applied_again_keeps_no_node_from_going_back() {
+        let mut forced = whole();
+        forced.stock.as_mut().unwrap().object["spec"]["updateStrategy"] = json!({"type": "RollingUpdate"});
+        for split in [Split { stock: Some(stock("")), ..whole() }, forced] {
+            assert!(split.fault_towards(Mode::Nftables).is_some());
+            assert_eq!(split.fault_towards(Mode::Iptables), None);
+        }
     }
 
     #[test]

@@ -155,10 +155,13 @@ impl Driver<'_> {
             }
 
             Effect::FindSwitch { is_restart } => self.find_switch(is_restart),
-            Effect::TakeSlot => {
+            Effect::TakeSlot { is_rollback } => {
                 let is_needed = host.api.takes_requests && self.held.switch.is_some();
-                let obstacle =
-                    if is_needed { self.held.slot.get_or_insert_default().claim(host)? } else { None };
+                let obstacle = if is_needed {
+                    self.held.slot.get_or_insert_default().claim(host, is_rollback)?
+                } else {
+                    None
+                };
                 return Ok(Some(Input::Slot(obstacle)));
             }
             Effect::ReleaseSlot => self.held.slot.take().into_iter().for_each(|slot| slot.release(host)),

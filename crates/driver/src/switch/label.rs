@@ -125,7 +125,7 @@ async fn flip(api: &NodeApi, split: &KnownSplit, mode: Mode, is_way_back: bool) 
 /// A flip must leave the node with one kube-proxy, in `mode`.
 fn check_split(split: &Split, mode: Mode) -> Result<(), Error> {
     match split.fault_towards(mode) {
-        Some(fault) => Err(Error::BrokenSplit(fault.detail)),
+        Some(fault) => Err(Error::BrokenSplit(fault)),
         None => split.running(mode).map(drop).ok_or(Error::NoDaemonSet(mode)),
     }
 }

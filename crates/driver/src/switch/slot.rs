@@ -38,11 +38,12 @@ pub struct Slot {
 
 impl Slot {
     /// `None` once this node may go ahead; else what it waits for.
-    pub fn claim(&mut self, host: &Host) -> Result<Option<String>, Error> {
+    pub fn claim(&mut self, host: &Host, is_rollback: bool) -> Result<Option<String>, Error> {
         if let Some((obstacle, _)) = self.waiting.as_ref().filter(|(_, next)| Instant::now() < *next) {
             return Ok(Some(obstacle.clone()));
         }
         let slots = match open(host) {
+            Err(_) if is_rollback => return Ok(None),
             Err(Error::Api(error)) => return Ok(self.wait(format!("a slot ({error})"), RENEWAL)),
             slots => slots?,
         };
@@ -52,6 +53,11 @@ impl Slot {
                 self.claimed = Some(slots);
                 return Ok(None);
             }
+            // The move may be what has silenced the holders, or the API.
+            (Ok(Claim::AllTaken(holders)), _) if is_rollback && holders.iter().all(|one| one.is_silent) => {
+                return Ok(None);
+            }
+            (Ok(Claim::NoSlots) | Err(_), _) if is_rollback => return Ok(None),
             (Ok(Claim::NoSlots), namespace) => {
                 return namespace.clone().map_or(Ok(None), |one| Err(Error::NoSlots(one)));
             }

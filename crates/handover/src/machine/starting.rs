@@ -74,14 +74,15 @@ impl Start {
                 let (verdict, headline) = (preflight.verdict, preflight.headline());
                 (cx.report.preflight, self.node_port_addresses) = (Some(preflight), addresses);
                 match verdict {
-                    // The way back never waits.
-                    Verdict::Ready if cx.options.dry_run || self.is_rollback => self.look_for(Task::Copy, cx),
-                    Verdict::Ready => cx.perform([Effect::TakeSlot]),
+                    Verdict::Ready if cx.options.dry_run => self.look_for(Task::Copy, cx),
+                    Verdict::Ready => cx.perform([Effect::TakeSlot { is_rollback: self.is_rollback }]),
                     _ => return Ok(Some(cx.finish_with_report(Phase::Blocked, headline))),
                 }
             }
             (_, Input::Slot(obstacle)) => return Ok(self.await_slot(obstacle, cx)),
-            (Task::AwaitSlot, Input::Elapsed) => cx.perform([Effect::TakeSlot]),
+            (Task::AwaitSlot, Input::Elapsed) => {
+                cx.perform([Effect::TakeSlot { is_rollback: self.is_rollback }])
+            }
             (Task::Copy, Input::Observed(look)) => self.copy(look, cx)?,
             (_, Input::Copied(copied)) => self.draft_journal(copied, cx),
             (_, Input::Probed(results)) => return Ok(self.end_preparing(results, cx)),

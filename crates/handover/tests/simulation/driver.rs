@@ -276,7 +276,7 @@ impl World {
                 process.facts.push(Fact::Diagnosed(Postmortem { log, ..Postmortem::default() }));
             }
             Effect::FindSwitch { .. } => process.facts.push(Fact::Switch { can_restart }),
-            Effect::TakeSlot => return Ok(Some(Input::Slot(None))),
+            Effect::TakeSlot { .. } => return Ok(Some(Input::Slot(None))),
             Effect::PrepareSwitch { mode, is_way_back } => {
                 // It waits for this process's own earlier command.
                 let earlier = self.command.filter(|_| process.has_started_switch);

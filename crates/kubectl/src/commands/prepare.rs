@@ -12,7 +12,8 @@ use crate::{
     connection::Connection,
     consent::Consent,
     fleet::Fleet,
-    objects::{STRATEGY_ANNOTATION, config_map, daemon_set, name_of, update},
+    gitops,
+    objects::{ORIGINAL_ANNOTATION, STRATEGY_ANNOTATION, config_map, daemon_set, name_of, update},
 };
 
 /// Before it, nftables mode needs a feature gate and is alpha.
@@ -70,26 +71,25 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
             "name": name,
             "namespace": "kube-system",
             "labels": { KUBE_PROXY_LABEL: to },
-            "annotations": { STRATEGY_ANNOTATION: stock.object["spec"]["updateStrategy"].to_string() },
+            "annotations": {
+                STRATEGY_ANNOTATION: stock.object["spec"]["updateStrategy"].to_string(),
+                ORIGINAL_ANNOTATION: json!({ "schema": 1, "config": translated.text }).to_string(),
+            },
         },
         "data": stock.config_map.as_ref().map(|map| &map["data"]),
     });
     new_map["data"][&translated.key] = json!(translated.text);
     let (map, second) = (present.as_ref().unwrap_or(&new_map), stock.second_for(to));
     if args.print {
-        let items = [map.clone(), second, stock.without(to)].map(manifest);
-        match format {
-            Format::Json => {
-                format.print_document(&json!({ "apiVersion": "v1", "kind": "List", "items": items }))
-            }
-            _ => items.iter().for_each(|item| format.print_document(item)),
-        }
+        gitops::print(format, [map.clone(), second, stock.without(to)]);
         return Ok(Exit::Done);
     }
 
     let second_change = match &split.second {
         None => Some("Create"),
-        Some((_, set)) => (set.object["spec"]["template"] != second["spec"]["template"]).then_some("Update"),
+        Some((_, set)) => (set.object["spec"]["template"] != second["spec"]["template"]
+            || !set.is_on_delete())
+        .then_some("Update"),
     };
     let changes = Vec::from_iter([
         present.is_none().then(|| format!("Create ConfigMap {name}.")),
@@ -99,6 +99,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     if changes.is_empty() {
         return done(format!("The split for {to} mode is whole."));
     }
+    gitops::refuse_if_owned(stock, &format!("prepare --to {to}"))?;
     let old = stock.config_file().map_or("", |(_, text)| text);
     let diff = diff(old, map["data"][&translated.key].as_str().unwrap_or_default());
     let mut page = Page::default();
@@ -125,6 +126,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
 }
 
 fn refuse_if_unsafe(split: &Split, stock: &ProxyDaemonSet, to: Mode, fleet: &Fleet) -> anyhow::Result<()> {
+    ensure!(split.finalizing().is_none(), "the split is being finalized: end that with `finalize --print`");
     if let Some((other, _)) = split.second.as_ref().filter(|(mode, _)| *mode != to) {
         bail!("the cluster is split for {other} mode: run finalize first");
     }
@@ -184,18 +186,6 @@ async fn apply(
     update(api, &daemon_set(Split::STOCK), exclude).await?;
     let faults = Split::find(api).await?.context("the second DaemonSet has been removed again")?.faults();
     faults.first().map_or(Ok(()), |fault| bail!("something has undone the split: {}", fault.detail))
-}
-
-/// Without what the API server has added.
-fn manifest(mut object: Value) -> Value {
-    object.as_object_mut().map(|fields| fields.remove("status"));
-    if let Some(metadata) = object["metadata"].as_object_mut() {
-        metadata.retain(|name, _| ["name", "namespace", "labels", "annotations"].contains(&name.as_str()));
-        if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
-            annotations.retain(|name, _| !name.starts_with("deprecated.") && !name.starts_with("kubectl."));
-        }
-    }
-    object
 }
 
 fn advise(page: &mut Page, to: Mode, dry_run: bool) {

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use proxyshift_model::{Action, Mode, counted};
-use proxyshift_rollout::{Node, Switch, going_back, some_of};
+use proxyshift_rollout::{Concurrency, Goal, Node, Spec, Stage, Switch, going_back, some_of};
 use proxyshift_terminal::{Exit, Format, GOOD, HEADING, WARN};
 use serde_json::json;
 
@@ -12,7 +12,7 @@ use crate::{
     fleet::Fleet,
     fleet::Requests,
     fleet::Selection,
-    moving::{Mover, Procedure, foresee_switch},
+    moving::{Mover, Procedure, foresee_switch, refuse_beside_controller, slots},
 };
 
 #[derive(clap::Args, Debug)]
@@ -20,7 +20,7 @@ pub struct Args {
     #[command(flatten)]
     selection: Selection,
 
-    /// How many nodes go back at once. The way back takes no slot
+    /// How many nodes go back at once, if there are as many slots
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     parallel: u16,
 
@@ -36,6 +36,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     let api = connection.open().await?;
     let mut requests = Requests::new(&api, Fleet::list(&api, &args.selection.selector).await?);
     ensure!(!requests.fleet.nodes.is_empty(), "no Linux node is selected");
+    refuse_beside_controller(&api).await?;
     let moving = requests
         .fleet
         .nodes
@@ -88,16 +89,16 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     args.consent.ask("Go ahead?")?;
 
     let mut mover = Mover::new(requests, connection, format, to, None);
-    let procedure = Procedure {
-        action: "rollback",
-        soak: None,
-        probes: false,
-        drain: None,
-        at_once: args.parallel.into(),
-    };
-    let result = match switch {
-        Switch::ArmAll(manager) => mover.arm_all(&names, procedure.action, manager).await,
-        _ => mover.batch(&names, &procedure).await,
+    let goal = Goal::Back(None);
+    let result = if let Switch::ArmAll(manager) = switch {
+        mover.arm_all(&names, &goal.request(), manager).await
+    } else {
+        let concurrency = Concurrency::Nodes(args.parallel.into());
+        let stages = vec![Stage { nodes: Some(names), concurrency, ..Stage::default() }];
+        let (spec, slots) = (Spec { stages, ..Spec::default() }, slots(&api).await?);
+        mover
+            .run(Procedure { goal, spec, has_probes: &|_| false, drain: None, slots, announces: false })
+            .await
     };
     Ok(mover.conclude(result, data, ""))
 }

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::{connection::Connection, fleet::Fleet, fleet::Selection, fleet::drift};
 
-const COLUMNS: [&str; 12] = [
+const COLUMNS: [&str; 13] = [
     "POOL",
     "NODE",
     "AGENT",
@@ -26,11 +26,12 @@ const COLUMNS: [&str; 12] = [
     "REQUEST",
     "PHASE",
     "STEP",
+    "LAST-MOVE",
     "DAEMONSET",
     "KERNEL",
     "MESSAGE",
 ];
-const NARROW: usize = 9;
+const NARROW: usize = 10;
 const SPLIT_RECHECK: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args, Debug)]
@@ -55,6 +56,10 @@ struct Row {
     phase: Option<Phase>,
     step: Option<String>,
     message: Option<String>,
+    /// What blocked the request has been fixed since.
+    unblocked: bool,
+    /// How it ended, whatever has been asked since.
+    last_move: Option<Phase>,
     daemon_set: Option<String>,
     kernel: String,
     drift: Option<String>,
@@ -85,7 +90,12 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
             );
         }
         if !args.watch {
-            return Ok(if split.is_ok() { Exit::Done } else { Exit::CouldNotCheck });
+            let has_drift = !known.faults().is_empty() || current.0.iter().any(|row| row.drift.is_some());
+            return Ok(match split {
+                _ if has_drift => Exit::NotDone,
+                Ok(_) => Exit::Done,
+                Err(_) => Exit::CouldNotCheck,
+            });
         }
         shown = Some(current);
         fleet.follow(Duration::from_secs(1)).await?;
@@ -119,6 +129,8 @@ impl Row {
             phase: status.as_ref().map(|status| status.phase),
             step: status.as_ref().map(|status| status.step.to_string()),
             message: status.map(|status| status.message),
+            unblocked: node.is_unblocked(),
+            last_move: node.record().moved.map(|last| last.phase),
             daemon_set: split.serving(node.label(keys::KUBE_PROXY_LABEL)).map(|set| set.name().to_owned()),
             kernel: node.kernel().to_owned(),
             drift: drift(node, split).filter(|_| agent == Agent::Live),
@@ -141,8 +153,9 @@ impl Row {
             cell(self.verdict),
             cell(self.residue),
             cell(request),
-            cell(self.phase),
+            cell(self.phase) + if self.unblocked { " (now ready)" } else { "" },
             cell(self.step.as_ref()),
+            cell(self.last_move),
             cell(self.daemon_set.as_ref()),
             cell(Some(&self.kernel)),
             cell(self.message.as_ref()),
@@ -155,7 +168,8 @@ impl Row {
             BAD
         } else if self.agent != Agent::Live
             || matches!(self.verdict, Some(Verdict::Blocked | Verdict::Unknown))
-            || self.phase.is_some_and(|phase| phase != Phase::Succeeded)
+            || self.phase.is_some_and(|phase| phase != Phase::Succeeded && !self.unblocked)
+            || self.last_move.is_some_and(|phase| phase != Phase::Succeeded)
         {
             WARN
         } else {
@@ -199,7 +213,12 @@ fn describe(page: &mut Page, rows: &[Row], split: &Result<Split, String>, wide: 
             let faults = split.faults();
             faults.iter().for_each(|fault| page.line(BAD, format!("Drift: {}.", fault.detail)));
             if faults.iter().any(|fault| fault.kind != proxyshift_cluster::FaultKind::Config) {
-                page.line(BAD, "`kubectl proxyshift prepare` repairs the DaemonSets.");
+                let tool = split.stock.as_ref().and_then(|stock| stock.gitops_tool());
+                let cure = tool.map_or(
+                    "`kubectl proxyshift prepare`",
+                    |_| "Committing `kubectl proxyshift prepare --print`",
+                );
+                page.line(BAD, format!("{cure} repairs the DaemonSets."));
             }
         }
     }

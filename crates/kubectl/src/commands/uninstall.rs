@@ -4,9 +4,10 @@ use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split};
 use proxyshift_model::{FIXTURES_NAMESPACE, counted, keys};
-use proxyshift_rollout::{Node, some_of};
+use proxyshift_rollout::{Agent, Node, some_of};
 use proxyshift_terminal::{Exit, Format, GOOD, PLAIN, Page};
 use serde_json::{Map, Value, json};
 
@@ -17,12 +18,14 @@ use crate::{
     consent::Consent,
     fleet::Fleet,
     fleet::NODES,
+    fleet::pending_mode,
     moving::uncordon,
     objects::{await_that, name_of},
 };
 
-/// The agents go first, and their limits last.
-const KINDS: [(&str, &str); 13] = [
+/// The controller and the agents go first, and their limits last.
+const KINDS: [(&str, &str); 15] = [
+    ("apis/apps/v1", "deployments"),
     ("apis/apps/v1", "daemonsets"),
     ("apis/monitoring.coreos.com/v1", "podmonitors"),
     ("apis/monitoring.coreos.com/v1", "prometheusrules"),
@@ -35,6 +38,7 @@ const KINDS: [(&str, &str); 13] = [
     ("api/v1", "serviceaccounts"),
     ("apis/admissionregistration.k8s.io/v1", "validatingadmissionpolicybindings"),
     ("apis/admissionregistration.k8s.io/v1", "validatingadmissionpolicies"),
+    ("apis/apiextensions.k8s.io/v1", "customresourcedefinitions"),
     ("api/v1", "namespaces"),
 ];
 const CONDITIONS: [&str; 2] = [keys::RESIDUE_CONDITION, keys::BLOCKED_CONDITION];
@@ -141,11 +145,20 @@ async fn at_rest(api: &Rest) -> anyhow::Result<Fleet> {
         busy.is_empty(),
         "these nodes still need their agents: {busy}. End each handover, and let the host's old connections close"
     );
+    let reverting = fleet.nodes.values().filter(|node| node.agent(Timestamp::now()) == Agent::Live);
+    let reverting = some_of(reverting.filter(|node| pending_mode(node, &split).is_some()).map(Node::name));
+    ensure!(
+        reverting.is_empty(),
+        "on these nodes kube-proxy's next start would be in another mode, with no handover: {reverting}. Put its configuration right first"
+    );
     Ok(fleet)
 }
 
 /// Each with its path. Both the label and the name must be ours.
 async fn own_objects(api: &Rest) -> Result<Vec<(String, Value)>, Error> {
+    let is_named_ours = |object: &Value| {
+        name_of(object).starts_with("proxyshift") || name_of(object).ends_with(".proxyshift.dev")
+    };
     let mut found = Vec::new();
     for (group, plural) in KINDS {
         let objects: Vec<Value> =
@@ -153,7 +166,7 @@ async fn own_objects(api: &Rest) -> Result<Vec<(String, Value)>, Error> {
                 Err(Error::Refused { code: 404, .. }) => continue,
                 objects => objects?,
             };
-        for object in objects.into_iter().filter(|object| name_of(object).starts_with("proxyshift")) {
+        for object in objects.into_iter().filter(is_named_ours) {
             let namespace =
                 object["metadata"]["namespace"].as_str().map(|name| format!("/namespaces/{name}"));
             found.push((

@@ -1,31 +1,34 @@
 //! What is wrong with one node's kube-proxy, as far as the API shows it.
 
 use proxyshift_cluster::Split;
-use proxyshift_model::{Verdict, keys};
-
-use super::Node;
+use proxyshift_model::{Mode, Verdict, keys};
+use proxyshift_rollout::Node;
 
 /// `None` during a handover, which passes through all of these.
 pub fn drift(node: &Node, split: &Split) -> Option<String> {
     if node.is_changing() {
         return None;
     }
-    let record = node.record();
-    let declared = split.serving(node.label(keys::KUBE_PROXY_LABEL)).and_then(|set| set.mode().ok());
-    match (record.kube_proxies, node.mode()) {
-        (Some(0), _) if node.verdict() != Some(Verdict::NotApplicable) => Some("no kube-proxy runs".into()),
-        (Some(count @ 2..), _) => Some(format!("{count} kube-proxies run")),
-        (_, Some(running)) => {
-            let next = declared.into_iter().chain(record.configured).find(|&next| next != running)?;
+    match node.record().kube_proxies {
+        Some(0) if node.verdict() != Some(Verdict::NotApplicable) => Some("no kube-proxy runs".into()),
+        Some(count @ 2..) => Some(format!("{count} kube-proxies run")),
+        _ => {
+            let (running, next) = node.mode().zip(pending_mode(node, split))?;
             Some(format!("kube-proxy runs in {running} mode, but its next start would be in {next} mode"))
         }
-        _ => None,
     }
+}
+
+/// Another mode than it runs in, which kube-proxy would take at its next start.
+pub fn pending_mode(node: &Node, split: &Split) -> Option<Mode> {
+    let running = node.mode()?;
+    let declared = split.serving(node.label(keys::KUBE_PROXY_LABEL)).and_then(|set| set.mode().ok());
+    declared.into_iter().chain(node.record().configured).find(|&next| next != running)
 }
 
 #[cfg(test)]
 mod tests {
-    use proxyshift_model::{Mode, NodeRecord};
+    use proxyshift_model::NodeRecord;
     use serde_json::json;
 
     use super::*;

@@ -5,12 +5,11 @@ use std::{collections::BTreeMap, time::Duration};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
+use proxyshift_fleet::{Fleet, NODES};
 use proxyshift_model::{Stage, Status, keys};
 use proxyshift_rollout::{Change, Reply, Tracker};
 use proxyshift_terminal::{BAD, Format, GOOD, PLAIN};
 use serde_json::{Value, json};
-
-use super::{Fleet, NODES};
 
 const TICK: Duration = Duration::from_millis(200);
 const WRITES_AT_ONCE: usize = 16;
@@ -28,11 +27,10 @@ impl Requests {
         Requests { api: api.clone(), fleet, tracker: Tracker::default(), progress: None }
     }
 
-    /// `action` is a request without its id. Without `soak`, the agent's own applies.
-    pub async fn ask(&mut self, nodes: &[String], action: &str, soak: Option<Duration>) -> Result<(), Error> {
+    /// `action` is a request without its id.
+    pub async fn ask(&mut self, nodes: &[String], action: &str) -> Result<(), Error> {
         let request = format!("{action}@{:.3}", Timestamp::now());
-        let soak = soak.map(|soak| humantime::format_duration(soak).to_string());
-        let annotations = json!({ keys::REQUEST_ANNOTATION: request, keys::SOAK_ANNOTATION: soak });
+        let annotations = json!({ keys::REQUEST_ANNOTATION: request, keys::SOAK_ANNOTATION: null });
         patch_nodes(&self.api, nodes, &json!({ "metadata": { "annotations": annotations } })).await?;
         nodes.iter().for_each(|node| self.tracker.follow(node, &request, Timestamp::now()));
         Ok(())
@@ -44,7 +42,7 @@ impl Requests {
         nodes: &[String],
         action: &str,
     ) -> Result<BTreeMap<String, Reply>, Error> {
-        self.ask(nodes, action, None).await?;
+        self.ask(nodes, action).await?;
         self.until(Tracker::is_idle).await?;
         Ok(std::mem::take(&mut self.tracker.replies))
     }

@@ -3,7 +3,7 @@
 use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
-use proxyshift_cluster::{Error, Rest};
+use proxyshift_cluster::{Error, FixtureSet, Rest};
 use proxyshift_rollout::{CORDONED_ANNOTATION, Node};
 use serde_json::json;
 
@@ -36,6 +36,8 @@ impl Drain {
         kubectl.args([
             "drain",
             "--ignore-daemonsets",
+            // Echo pods have no controller, and serve the probes of other nodes too.
+            &format!("--pod-selector=!{}", FixtureSet::LABEL),
             &format!("--timeout={}s", self.drain_timeout.as_secs()),
         ]);
         kubectl.args(self.delete_emptydir_data.then_some("--delete-emptydir-data")).args(["--", node.name()]);

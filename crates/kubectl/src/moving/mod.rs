@@ -5,30 +5,34 @@ mod switch;
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use jiff::Timestamp;
-use proxyshift_cluster::FixtureSet;
-use proxyshift_model::{Mode, counted, keys};
-use proxyshift_rollout::{Arming, Node, Tracker, refuse_unarmed};
-use proxyshift_terminal::{BAD, Exit, Format, GOOD, HEADING, PLAIN, WARN};
+use proxyshift_cluster::{Error, FixtureSet, Rest};
+use proxyshift_fleet::{ProxyRollout, ROLLOUTS};
+use proxyshift_model::{Mode, counted};
+use proxyshift_rollout::{
+    Action, ActionKind, Arming, CORDONED_ANNOTATION, Decision, Facts, Goal, Node, Reason, RolloutStatus,
+    Spec, Stage, Tracker, decide, refuse_unarmed, some_of,
+};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, HEADING, PLAIN};
 use serde_json::{Value, json};
 
-use crate::{connection::Connection, fleet::Fleet, fleet::Requests, fleet::patch_nodes};
+use crate::{connection::Connection, fleet::Fleet, fleet::Requests};
 pub use drain::{Drain, uncordon};
 pub use switch::foresee_switch;
 
 /// Beyond the soak, for the handover and a way back.
 const FIXTURES_MARGIN: Duration = Duration::from_secs(3600);
 
-/// What each node of a batch goes through.
+/// What the planner is to do, and what each node goes through before it is asked.
 pub struct Procedure<'a> {
-    /// The request, without its id.
-    pub action: &'a str,
-    pub soak: Option<Duration>,
-    pub probes: bool,
+    pub goal: Goal,
+    pub spec: Spec,
+    pub has_probes: &'a dyn Fn(&Stage) -> bool,
     pub drain: Option<&'a Drain>,
-    /// How many may be in their handovers at once. A soak does not count.
-    pub at_once: usize,
+    pub slots: usize,
+    /// Heads a stage, as its first node starts.
+    pub announces: bool,
 }
 
 pub struct Mover<'a> {
@@ -39,6 +43,7 @@ pub struct Mover<'a> {
     /// For the echo pods.
     image: Option<&'a str>,
     fixtures: BTreeMap<String, FixtureSet>,
+    status: RolloutStatus,
 }
 
 impl<'a> Mover<'a> {
@@ -50,51 +55,138 @@ impl<'a> Mover<'a> {
         image: Option<&'a str>,
     ) -> Self {
         let requests = Requests { progress: Some(format), ..requests };
-        Mover { requests, connection, format, to, image, fixtures: BTreeMap::new() }
+        Mover {
+            requests,
+            connection,
+            format,
+            to,
+            image,
+            fixtures: BTreeMap::new(),
+            status: RolloutStatus::default(),
+        }
     }
 
-    /// After a failure it starts no other node, and sees out those that have started.
-    pub async fn batch(&mut self, nodes: &[String], procedure: &Procedure<'_>) -> anyhow::Result<()> {
-        let mut started = Ok(());
-        for node in nodes {
-            self.requests.until(|open| open.has_failure() || open.in_handover() < procedure.at_once).await?;
-            self.tidy().await?;
-            started = self.start(node, procedure).await;
-            if started.is_err() {
-                break;
-            }
+    /// Takes over the moves that an earlier run began, with their echo pods.
+    pub async fn adopt(&mut self, running: &[(String, String)]) {
+        for (node, request) in running {
+            self.requests.tracker.follow(node, request, Timestamp::now());
+            self.adopt_fixtures(node).await;
         }
+    }
+
+    /// Someone who may not look has made none.
+    async fn adopt_fixtures(&mut self, node: &str) {
+        let set = self.requests.api.fixtures(node);
+        if set.exists().await.unwrap_or(false) {
+            self.fixtures.insert(node.to_owned(), set);
+        }
+    }
+
+    /// Waits for the nodes that have started.
+    pub async fn see_out(&mut self) -> anyhow::Result<()> {
         self.requests.until(Tracker::is_idle).await?;
         self.tidy().await?;
-        started.and_then(|()| self.still_well())
+        self.still_well()
     }
 
-    async fn start(&mut self, name: &String, procedure: &Procedure<'_>) -> anyhow::Result<()> {
-        self.still_well()?;
-        let Some(node) = self.requests.fleet.nodes.get(name) else {
-            self.format.say(WARN, format!("{name}: gone meanwhile"));
-            return Ok(());
-        };
-        if let Some(drain) = procedure.drain {
+    /// Does as the planner says. After a failure it starts no other node, and sees out those that have started.
+    pub async fn run(&mut self, mut procedure: Procedure<'_>) -> anyhow::Result<()> {
+        let (mut trouble, mut announced, mut readied) = (None, None, None);
+        loop {
+            self.requests.catch_up().await?;
+            if !self.requests.fleet.is_current() {
+                continue;
+            }
+            trouble = trouble.or(self.still_well().err());
+            procedure.spec.paused = trouble.is_some();
+            let actions = self.plan(&procedure);
+            // A node that has been drained keeps its turn.
+            let is_readied = |action: &Action| readied.as_ref() == Some(&action.node.uid);
+            if !actions.iter().any(is_readied) {
+                self.tidy().await?;
+            }
+            let is_over = self.status.nodes.moving == 0 || self.status.phase != Reason::Progressing;
+            if actions.is_empty() && self.requests.tracker.is_idle() && is_over {
+                return trouble.map_or_else(|| self.left_over(), Err);
+            }
+            for action in actions {
+                let ActionKind::Start { stage, .. } = action.kind else {
+                    self.requests.fleet.write(&self.requests.api, &action, "").await?;
+                    continue;
+                };
+                let (name, stage) = (&action.node.name, &procedure.spec.stages[stage]);
+                if procedure.announces && announced.replace(stage.name.clone()).as_ref() != Some(&stage.name)
+                {
+                    let nodes = stage.nodes.as_ref().map_or(name.clone(), some_of);
+                    self.format.say(HEADING, format!("{}: {nodes}", stage.name));
+                }
+                let probes =
+                    (procedure.has_probes)(stage).then(|| stage.soak.unwrap_or_default() + FIXTURES_MARGIN);
+                if (probes.is_some() || procedure.drain.is_some())
+                    && readied.as_ref() != Some(&action.node.uid)
+                {
+                    // That takes minutes, in which another node may fail. So it plans again.
+                    trouble = self.make_ready(name, procedure.drain, probes).await.err();
+                    readied = Some(action.node.uid.clone());
+                    break;
+                }
+                if !self.requests.fleet.write(&self.requests.api, &action, "").await? {
+                    break;
+                }
+                self.requests.tracker.follow(name, &action.turn.request, Timestamp::now());
+                readied = None;
+            }
+        }
+    }
+
+    fn plan(&mut self, Procedure { goal, spec, slots, .. }: &Procedure<'_>) -> Vec<Action> {
+        let nodes = Vec::from_iter(self.requests.fleet.nodes.values().map(Node::member));
+        let facts = Facts { unprepared: None, gate: None, slots: *slots };
+        let Decision { status, actions } = decide(goal, spec, &self.status, &nodes, &facts, Timestamp::now());
+        self.status = status;
+        actions
+    }
+
+    /// The nodes that the planner has passed over.
+    fn left_over(&self) -> anyhow::Result<()> {
+        let nodes = self
+            .status
+            .attention
+            .iter()
+            .map(|one| format!("{} ({})", one.node, one.message.trim_end_matches('.')));
+        match (self.status.phase, some_of(nodes)) {
+            (Reason::Complete, _) => Ok(()),
+            (Reason::NoCanary, nodes) if nodes.is_empty() => bail!("the canary has gone"),
+            (_, nodes) if nodes.is_empty() => bail!("{}", self.status.message),
+            (_, nodes) => bail!("these nodes are left: {nodes}"),
+        }
+    }
+
+    /// `probes` is how long its echo pods may live.
+    async fn make_ready(
+        &mut self,
+        name: &str,
+        drain: Option<&Drain>,
+        probes: Option<Duration>,
+    ) -> anyhow::Result<()> {
+        if let Some((drain, node)) = drain.zip(self.requests.fleet.nodes.get(name)) {
             let drained = drain.run(&self.requests.api, self.connection, node).await;
+            self.adopt_fixtures(name).await;
             // Shows the cordon, so that it is undone.
             self.requests.fleet.follow(Duration::from_millis(500)).await?;
             drained?;
         }
-        if procedure.probes {
+        if let Some(lifetime) = probes {
             let mut set = self.requests.api.fixtures(name);
-            let made = set.create(self.image, procedure.soak.unwrap_or_default() + FIXTURES_MARGIN).await;
-            self.fixtures.extend(set.has_created().then(|| (name.clone(), set)));
+            let made = set.create(self.image, lifetime).await;
+            self.fixtures.extend(set.has_created().then(|| (name.to_owned(), set)));
             made.with_context(|| {
                 format!(
                     "{name} has not been moved, as its probes cannot run (--probes none goes by parity alone)"
                 )
             })?;
         }
-        // A drain takes minutes, in which another node may have failed.
-        self.requests.catch_up().await?;
-        self.still_well()?;
-        Ok(self.requests.ask(std::slice::from_ref(name), procedure.action, procedure.soak).await?)
+        Ok(())
     }
 
     /// Arms every node, has the operator change the mode of all, and follows the result.
@@ -108,7 +200,7 @@ impl<'a> Mover<'a> {
         let is_covered =
             |name: &str| self.requests.tracker.is_open(name) || nodes.iter().any(|node| node == name);
         refuse_unarmed(&everyone.nodes, self.to, is_covered)?;
-        self.requests.ask(nodes, action, None).await?;
+        self.requests.ask(nodes, action).await?;
         self.requests.until(|open| open.arming(Timestamp::now()) != Arming::Pending).await?;
         let armed = self.requests.tracker.open();
         let arming = self.requests.tracker.arming(Timestamp::now());
@@ -150,13 +242,9 @@ impl<'a> Mover<'a> {
         for (_, set) in self.fixtures.extract_if(.., |name, _| !tracker.is_open(name)) {
             set.remove().await?;
         }
-        uncordon(api, fleet.nodes.values().filter(|node| tracker.may_take_pods(node))).await?;
-        let was_soaked = |node: &&Node| {
-            tracker.replies.contains_key(node.name()) && node.annotation(keys::SOAK_ANNOTATION).is_some()
-        };
-        let soaked = fleet.nodes.values().filter(was_soaked);
-        let unset = json!({ "metadata": { "annotations": { keys::SOAK_ANNOTATION: null } } });
-        Ok(patch_nodes(api, &Vec::from_iter(soaked.map(|node| node.name().to_owned())), &unset).await?)
+        let is_free =
+            |node: &&Node| node.annotation(CORDONED_ANNOTATION).is_some() && tracker.may_take_pods(node);
+        Ok(uncordon(api, fleet.nodes.values().filter(is_free)).await?)
     }
 
     /// Prints how it ended.
@@ -179,5 +267,29 @@ impl<'a> Mover<'a> {
         (data["nodes"], data["message"]) = (json!(self.requests.tracker.replies), json!(message.trim()));
         self.format.print(|| data, |page| page.line(style, message.trim()));
         exit
+    }
+}
+
+/// One at a time where the slots cannot be counted.
+pub async fn slots(api: &Rest) -> Result<usize, Error> {
+    let is_slot = |lease: &&Value| crate::objects::name_of(lease).starts_with("proxyshift-slot-");
+    match api.list("list the slots", "/apis/coordination.k8s.io/v1/leases", crate::OWN_OBJECTS).await {
+        Err(Error::Refused { code: 403, .. }) => Ok(1),
+        leases => Ok(leases?.iter().filter(is_slot).count().max(1)),
+    }
+}
+
+/// Two planners would undo each other's work. A rollout that is complete would move a node that has gone back.
+pub async fn refuse_beside_controller(api: &Rest) -> anyhow::Result<()> {
+    let all: Vec<ProxyRollout> = match api.list("list ProxyRollouts", ROLLOUTS, "").await {
+        Err(Error::Refused { code: 403 | 404, .. }) => return Ok(()),
+        all => all?,
+    };
+    match ProxyRollout::active(&all).filter(|active| active.spec["paused"] != true) {
+        Some(active) => bail!(
+            "ProxyRollout {} decides which nodes move here. Commit a change to its target, or `rollBack: true`; or pause it first",
+            active.name()
+        ),
+        None => Ok(()),
     }
 }

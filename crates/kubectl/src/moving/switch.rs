@@ -3,18 +3,10 @@
 use jiff::Timestamp;
 use proxyshift_cluster::{Rest, Split};
 use proxyshift_model::Mode;
-use proxyshift_rollout::{DaemonSets, Node, Switch};
+use proxyshift_rollout::{Node, Switch};
 
 pub async fn foresee_switch(api: &Rest, nodes: &[&Node], to: Mode, arm_all: bool) -> anyhow::Result<Switch> {
-    let split = Split::read(api).await?;
-    let sets = match (&split.stock, &split.second) {
-        (None, _) => DaemonSets::None,
-        (Some(stock), None) => DaemonSets::One { manager: stock.manager() },
-        _ => DaemonSets::Split {
-            fault: split.fault_towards(to).map(|fault| fault.detail),
-            has_mode: split.running(to).is_some(),
-        },
-    };
+    let sets = proxyshift_fleet::daemon_sets(&Split::read(api).await?, to);
     Ok(Switch::of(sets, nodes, to, arm_all, Timestamp::now())?)
 }
 

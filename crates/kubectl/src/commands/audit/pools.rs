@@ -13,6 +13,9 @@ use crate::{fleet::Fleet, fleet::Selection};
 /// kube-proxy refuses nftables mode on an older one.
 const OLDEST_KERNEL: Release = Release::new(5, 13, 0);
 
+/// Of one finding. Counters and addresses can give each node words of its own.
+const WORDINGS_SHOWN: usize = 3;
+
 /// Modes and findings come only from live agents.
 #[derive(Debug, Default, Serialize)]
 pub struct Pool {
@@ -36,6 +39,23 @@ pub struct Finding {
     /// The first node's.
     pub summary: String,
     pub nodes: Vec<String>,
+    /// Each summary, with the nodes that give it.
+    pub summaries: BTreeMap<String, Vec<String>>,
+}
+
+impl Finding {
+    /// The commonest summaries with their nodes, and then the other nodes together.
+    pub fn wordings(&self) -> Vec<(&str, Vec<&str>)> {
+        let all = self
+            .summaries
+            .iter()
+            .map(|(text, nodes)| (&**text, Vec::from_iter(nodes.iter().map(String::as_str))));
+        let mut all = Vec::from_iter(all);
+        all.sort_by_key(|(_, nodes)| Reverse(nodes.len()));
+        let others = Vec::from_iter(all.drain(all.len().min(WORDINGS_SHOWN)..).flat_map(|(_, nodes)| nodes));
+        all.extend((!others.is_empty()).then_some(("In other words: see -o json.", others)));
+        all
+    }
 }
 
 impl Pool {
@@ -67,20 +87,15 @@ impl Pool {
         node.mode().into_iter().for_each(|mode| *self.modes.entry(mode).or_default() += 1);
         let name = node.name().to_owned();
         let Some(findings) = findings_of(node) else { return self.unchecked.push(name) };
-        for raised in findings {
-            match self
-                .findings
-                .iter_mut()
-                .find(|known| (&known.id, known.status) == (&raised.id, raised.status))
-            {
-                Some(known) => known.nodes.push(name.clone()),
-                None => self.findings.push(Finding {
-                    id: raised.id,
-                    status: raised.status,
-                    summary: raised.summary,
-                    nodes: vec![name.clone()],
-                }),
-            }
+        for Raised { id, status, summary } in findings {
+            let known = self.findings.iter().position(|known| (&known.id, known.status) == (&id, status));
+            let place = known.unwrap_or_else(|| {
+                let (nodes, summaries) = Default::default();
+                self.findings.push(Finding { id, status, summary: summary.clone(), nodes, summaries });
+                self.findings.len() - 1
+            });
+            self.findings[place].nodes.push(name.clone());
+            self.findings[place].summaries.entry(summary).or_default().push(name.clone());
         }
     }
 
@@ -143,9 +158,11 @@ pub fn answer(pools: &[Pool]) -> Conclusion {
         (sum(|pool| pool.no_agent.len()), "without an agent"),
         (old.len(), "with too old a kernel"),
     ]);
-    let lines = findings.iter().map(|(pool, Finding { id, status, summary, nodes })| {
-        let nodes = if let [only] = &**nodes { only.clone() } else { counted(nodes.len(), "node") };
-        format!("{status} {id} on {nodes} in pool {pool}: {summary}")
+    let lines = findings.iter().flat_map(|&(pool, finding @ Finding { id, status, .. })| {
+        finding.wordings().into_iter().map(move |(summary, nodes)| {
+            let nodes = if let [only] = *nodes { only.to_owned() } else { counted(nodes.len(), "node") };
+            format!("{status} {id} on {nodes} in pool {pool}: {summary}")
+        })
     });
     let answer = Conclusion::new(status, format!("{}: {counts}", counted(nodes, "node")))
         .group("old-kernel", "nftables mode needs Linux 5.13", old)
@@ -178,6 +195,17 @@ pub mod tests {
             "status": {"nodeInfo": {"kernelVersion": kernel}, "conditions": conditions},
         }))
         .unwrap()
+    }
+
+    #[test]
+    fn a_finding_keeps_each_nodes_own_words() {
+        let nodes = [("a", "port 80"), ("b", "port 443"), ("c", "port 80")].map(|(name, summary)| {
+            let findings =
+                vec![Raised { id: "policy".into(), status: Severity::Block, summary: summary.into() }];
+            node(name, "6.1.0", Some(1), "ipvs", &NodeRecord { findings, ..Default::default() })
+        });
+        let pool = Pool::of("p", &nodes.each_ref(), NOW);
+        assert_eq!(pool.findings[0].wordings(), [("port 80", vec!["a", "c"]), ("port 443", vec!["b"])]);
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Ends a split: the stock DaemonSet runs every node again. Each step can be repeated.
 
+mod commits;
 mod restart;
+mod settings;
 
 use std::time::Duration;
 
@@ -18,7 +20,8 @@ use crate::{
     fleet::Fleet,
     fleet::Requests,
     fleet::patch_nodes,
-    objects::{STRATEGY_ANNOTATION, await_that, config_map, daemon_set, name_of, update},
+    gitops,
+    objects::{await_that, config_map, daemon_set, name_of, update},
 };
 
 #[derive(clap::Args, Debug)]
@@ -30,6 +33,10 @@ pub struct Args {
     /// How long each may take to start and sync
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = proxyshift_model::period)]
     timeout: Duration,
+
+    /// Print the manifests of the next commit, and change nothing
+    #[arg(long)]
+    print: bool,
 
     #[command(flatten)]
     consent: Consent,
@@ -54,6 +61,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     let (split, map) = (Split::read(&api).await?, second_config_map(&api).await?);
     if split.second.is_none() && map.is_none() && !split.stock.as_ref().is_some_and(ProxyDaemonSet::is_split)
     {
+        ensure!(!args.print, "the cluster is not split, so there is nothing to print");
         let message = "The cluster is not split, so there is nothing to finalize.";
         format.print(|| json!({ "applied": false, "message": message }), |page| page.line(GOOD, message));
         return Ok(Exit::Done);
@@ -61,18 +69,28 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     let stock =
         split.stock.as_ref().context("DaemonSet kube-proxy is gone: have your installer make it again")?;
     let fleet = Fleet::list(&api, "").await?;
+    if !args.print {
+        gitops::refuse_if_owned(stock, "finalize")?;
+    } else if split.finalizing().is_some() {
+        return commits::second(&api, stock, map.as_ref(), &fleet, format).await.map(|()| Exit::Done);
+    }
     let mode = common_mode(&split, &fleet)?;
-    let new_config =
-        split.running(mode).filter(|_| stock.mode().ok() != Some(mode)).and_then(ProxyDaemonSet::config_file);
-    ensure!(
-        new_config.is_some() || stock.mode().ok() == Some(mode),
-        "no ConfigMap names {mode} mode, which the nodes run"
+    let config = settings::config(&split, stock, mode)?;
+    let mut notes = config.as_ref().map(|config| config.notes.clone()).unwrap_or_default();
+    let images = restart::other_images(&api, stock).await?.into_iter();
+    notes.extend(
+        images.map(|image| format!("Pods that run image {image} are restarted with {}.", stock.image())),
     );
 
     let mut page = Page::default();
-    if let Some((_, text)) = &new_config {
+    if let Some(config) = &config {
         page.line(PLAIN, "Change ConfigMap kube-proxy:");
-        show_diff(&mut page, &diff(stock.config_file().map_or("", |(_, text)| text), text));
+        show_diff(&mut page, &diff(stock.config_file().map_or("", |(_, text)| text), &config.text));
+    }
+    notes.iter().for_each(|note| page.line(WARN, note));
+    if args.print {
+        commits::first(stock, config, mode, page, format);
+        return Ok(Exit::Done);
     }
     page.line(PLAIN, "Give every node back to DaemonSet kube-proxy, as it was before the split.");
     page.line(
@@ -96,7 +114,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     format.show(page);
     if args.consent.dry_run {
         format.print(
-            || json!({ "mode": mode, "applied": false }),
+            || json!({ "mode": mode, "notes": notes, "applied": false }),
             |page| page.line(GOOD, "Nothing was changed."),
         );
         return Ok(Exit::Done);
@@ -106,7 +124,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     // A node may have joined while the question was open.
     let fleet = Fleet::list(&api, "").await?;
     ensure!(common_mode(&split, &fleet)? == mode, "the nodes have changed mode meanwhile");
-    if let Some((key, text)) = new_config {
+    if let Some(settings::Config { key, text, .. }) = config {
         api.patch(
             "update kube-proxy's ConfigMap",
             &config_map(Split::STOCK),
@@ -121,7 +139,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         object["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
         object
     };
-    let restored = update(&api, &own, restore).await?;
+    let restored = ProxyDaemonSet { object: update(&api, &own, restore).await?, config_map: None };
     if let Some((_, second)) = &split.second {
         let path = daemon_set(second.name());
         api.delete("delete the second DaemonSet", &path, "Orphan").await?;
@@ -131,12 +149,12 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     let mut requests = Requests::new(&api, fleet);
     restart::outdated_pods(&mut requests, &restored, args.parallel.into(), args.timeout, format).await?;
 
-    let saved = map.as_ref().and_then(|map| {
-        serde_json::from_str(map["metadata"]["annotations"][STRATEGY_ANNOTATION].as_str()?).ok()
-    });
-    let strategy = saved.filter(Value::is_object).unwrap_or(json!({ "type": "RollingUpdate" }));
+    let strategy = settings::update_strategy(map.as_ref());
     let roll_again = |mut object: Value| {
         object["spec"]["updateStrategy"] = strategy.clone();
+        object["metadata"]["annotations"]
+            .as_object_mut()
+            .map(|annotations| annotations.remove(Split::FINALIZING));
         object
     };
     update(&api, &own, roll_again).await?;
@@ -146,7 +164,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         api.delete("delete the second ConfigMap", &config_map(name_of(map)), "Background").await?;
     }
     format.print(
-        || json!({ "mode": mode, "applied": true }),
+        || json!({ "mode": mode, "notes": notes, "applied": true }),
         |page| {
             page.line(GOOD, format!("One DaemonSet runs kube-proxy in {mode} mode, and `kubeadm upgrade` keeps that mode."));
             page.line(PLAIN, format!("  Set `mode: {mode}` in any file that you give kubeadm with --config, or it brings the old mode back."));

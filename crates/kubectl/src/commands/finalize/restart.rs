@@ -1,14 +1,14 @@
 //! Replaces the pods that a split has made, each behind a standby.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
-use proxyshift_cluster::{Error, Rest};
+use proxyshift_cluster::{Error, ProxyDaemonSet, Rest};
 use proxyshift_model::{Action, Phase, Request, keys::KUBE_PROXY_LABEL};
 use proxyshift_rollout::{Agent, Arming, Node, Tracker};
 use proxyshift_terminal::{Format, PLAIN};
-use serde_json::{Map, Value};
+use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -16,39 +16,58 @@ use crate::{
     objects::{await_that, name_of},
 };
 
-const PODS: &str = "/api/v1/namespaces/kube-system/pods";
+const PODS: &str = ProxyDaemonSet::PODS;
 const REVISIONS: &str = "/apis/apps/v1/namespaces/kube-system/controllerrevisions";
-const HASH_LABEL: &str = "controller-revision-hash";
+const HASH_LABEL: &str = ProxyDaemonSet::REVISION_LABEL;
 
-pub async fn outdated_pods(
-    requests: &mut Requests,
-    stock: &Value,
-    at_once: usize,
-    limit: Duration,
-    format: Format,
-) -> anyhow::Result<()> {
-    let api = requests.api.clone();
-    let labels = stock["spec"]["selector"]["matchLabels"].as_object().map(Map::iter).into_iter().flatten();
-    let selector =
-        Vec::from_iter(labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())))
-            .join(",");
-    let list = async || api.list::<Value>("list ControllerRevisions", REVISIONS, &selector).await;
-    let current = async || {
-        let revision = list().await?.into_iter().find(|revision| is_of(revision, stock));
-        Ok(revision
-            .and_then(|revision| Some(revision["metadata"]["labels"][HASH_LABEL].as_str()?.to_owned())))
-    };
-    let hash = await_that("the DaemonSet controller", limit, current).await?;
+/// The hash of the stock DaemonSet's template, once its controller has seen that.
+pub async fn current_revision(api: &Rest, stock: &ProxyDaemonSet) -> Result<Option<String>, Error> {
+    let revision = revisions(api, stock).await?.into_iter().find(|revision| is_of(revision, &stock.object));
+    Ok(revision.and_then(|revision| Some(revision["metadata"]["labels"][HASH_LABEL].as_str()?.to_owned())))
+}
 
+async fn revisions(api: &Rest, stock: &ProxyDaemonSet) -> Result<Vec<Value>, Error> {
+    api.list("list ControllerRevisions", REVISIONS, &stock.pod_selector()).await
+}
+
+/// The pods of another revision, each after its node's name.
+pub async fn outdated(
+    api: &Rest,
+    stock: &ProxyDaemonSet,
+    hash: &str,
+) -> Result<Vec<(String, String)>, Error> {
     let mut outdated = Vec::new();
     let keep = |pod: Value| {
         outdated
             .extend(pod["spec"]["nodeName"].as_str().map(|node| (node.to_owned(), name_of(&pod).to_owned())))
     };
-    // A static pod may have the same labels, but never a revision.
-    api.each("list kube-proxy's pods", PODS, &format!("{selector},{HASH_LABEL},{HASH_LABEL}!={hash}"), keep)
+    api.each("list kube-proxy's pods", PODS, &format!("{},{HASH_LABEL}!={hash}", stock.pod_selector()), keep)
         .await?;
     outdated.sort();
+    Ok(outdated)
+}
+
+/// The images that pods run, other than the stock DaemonSet's.
+pub async fn other_images(api: &Rest, stock: &ProxyDaemonSet) -> Result<BTreeSet<String>, Error> {
+    let mut images = BTreeSet::new();
+    let keep = |pod: Value| {
+        let as_set = ProxyDaemonSet { object: json!({ "spec": { "template": pod } }), config_map: None };
+        images.extend(Some(as_set.image().to_owned()).filter(|image| image != stock.image()));
+    };
+    api.each("list kube-proxy's pods", PODS, &stock.pod_selector(), keep).await.map(|()| images)
+}
+
+pub async fn outdated_pods(
+    requests: &mut Requests,
+    stock: &ProxyDaemonSet,
+    at_once: usize,
+    limit: Duration,
+    format: Format,
+) -> anyhow::Result<()> {
+    let (api, selector) = (requests.api.clone(), stock.pod_selector());
+    let hash =
+        await_that("the DaemonSet controller", limit, async || current_revision(&api, stock).await).await?;
+    let outdated = outdated(&api, stock, &hash).await?;
     // An earlier run may have stopped at a kube-proxy that does not work.
     let has_failed = |node: &&Node| {
         let is_restart = |request: Request| request.action == Action::Restart;
@@ -98,8 +117,10 @@ pub async fn outdated_pods(
     }
 
     // `kubectl rollout undo` must not bring back a template that mounts the second ConfigMap.
-    for revision in
-        list().await?.iter().filter(|revision| revision["data"].to_string().contains(KUBE_PROXY_LABEL))
+    for revision in revisions(&api, stock)
+        .await?
+        .iter()
+        .filter(|revision| revision["data"].to_string().contains(KUBE_PROXY_LABEL))
     {
         api.delete(
             "delete a ControllerRevision",
@@ -146,7 +167,7 @@ async fn arm(requests: &mut Requests, names: &[String]) -> anyhow::Result<()> {
             None => fresh.push(node.name().to_owned()),
         }
     }
-    requests.ask(&fresh, Action::Restart.as_str(), None).await?;
+    requests.ask(&fresh, Action::Restart.as_str()).await?;
     requests.until(|open| open.arming(Timestamp::now()) != Arming::Pending).await?;
     if matches!(requests.tracker.arming(Timestamp::now()), Arming::Armed(_)) {
         return Ok(());

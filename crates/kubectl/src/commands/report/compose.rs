@@ -128,11 +128,13 @@ fn details(review: &PoolReview, all: bool) -> Vec<Block> {
         (_, false) => format!("Findings, with {checked} checked:"),
     }));
     if !pool.findings.is_empty() {
-        let rows = pool.findings.iter().map(|Finding { id, status, summary, nodes }| {
+        let rows = pool.findings.iter().flat_map(|finding @ Finding { id, status, .. }| {
             let tone = if *status == Severity::Block { Bad } else { Open };
-            vec![Plain.cell(id), tone.cell(status), Plain.cell(names(nodes, all)), Plain.cell(summary)]
+            finding.wordings().into_iter().map(move |(summary, nodes)| {
+                vec![Plain.cell(id), tone.cell(status), Plain.cell(names(&nodes, all)), Plain.cell(summary)]
+            })
         });
-        blocks.push(Block::Table(&["Finding", "Status", "Nodes", "On the first of them"], rows.collect()));
+        blocks.push(Block::Table(&["Finding", "Status", "Nodes", "What they say"], rows.collect()));
     }
     blocks
 }

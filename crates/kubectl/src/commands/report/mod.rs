@@ -11,6 +11,7 @@ mod review;
 mod tests;
 
 use jiff::Timestamp;
+use proxyshift_cluster::Split;
 use proxyshift_model::Mode;
 use proxyshift_terminal::{Exit, Format, Page};
 use serde_json::json;
@@ -35,9 +36,12 @@ pub struct Args {
 
 pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow::Result<Exit> {
     let Selection { selector, pool_label } = &args.selection;
-    let fleet = Fleet::list(&connection.open().await?, selector).await?;
+    let api = connection.open().await?;
+    let fleet = Fleet::list(&api, selector).await?;
+    // Without it, the agents still show what their kube-proxies would read next.
+    let split = Split::read(&api).await.unwrap_or_default();
     let (context, selector) = (context_name(connection), selector.clone());
-    let scope = Scope { context, selector, to: args.to, written: Timestamp::now() };
+    let scope = Scope { context, selector, to: args.to, written: Timestamp::now(), split };
     let review = Review::of(scope, &fleet.pools(pool_label.as_deref()));
     let document = || compose::document(&review, args.all_nodes || format == Format::Wide);
     match format {

@@ -1,6 +1,7 @@
 //! Where one node stands.
 
 use jiff::Timestamp;
+use proxyshift_cluster::Split;
 use proxyshift_model::{Mode, NodeRecord, Phase, Request, Severity, Verdict};
 use proxyshift_rollout::{Agent, Node};
 use serde::Serialize;
@@ -9,6 +10,7 @@ use super::{
     document::Tone,
     measures::{Grade, Sample},
 };
+use crate::fleet::pending_mode;
 
 /// The gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -17,6 +19,8 @@ pub enum Outcome {
     Failed,
     RolledBack,
     Regressed,
+    /// Its next kube-proxy would start in another mode.
+    Reverting,
     Blocked,
     StaleAgent,
     NoAgent,
@@ -35,6 +39,7 @@ impl Outcome {
             Outcome::Failed => "failed",
             Outcome::RolledBack => "rolled back",
             Outcome::Regressed => "regressed",
+            Outcome::Reverting => "about to revert",
             Outcome::Blocked => "blocked",
             Outcome::StaleAgent => "with a stale agent",
             Outcome::NoAgent => "without an agent",
@@ -48,7 +53,7 @@ impl Outcome {
 
     pub fn tone(self) -> Tone {
         match self {
-            Outcome::Failed | Outcome::RolledBack | Outcome::Regressed => Tone::Bad,
+            Outcome::Failed | Outcome::RolledBack | Outcome::Regressed | Outcome::Reverting => Tone::Bad,
             Outcome::NoKubeProxy => Tone::Plain,
             Outcome::Moved => Tone::Good,
             _ => Tone::Open,
@@ -61,6 +66,7 @@ impl Outcome {
         record: &NodeRecord,
         samples: &[Sample],
         to: Mode,
+        split: &Split,
         now: Timestamp,
     ) -> (Outcome, String) {
         let mode = node.mode();
@@ -72,6 +78,7 @@ impl Outcome {
         }
         let request = node.status().filter(|status| {
             status.request.parse().is_ok_and(|request: Request| request.action.is_handover())
+                && !node.is_unblocked()
         });
         let moved =
             record.moved.as_ref().filter(|moved| [moved.summary.from, moved.summary.to].contains(&to));
@@ -86,6 +93,9 @@ impl Outcome {
             return (Outcome::Failed, status.message.clone());
         }
         if mode == Some(to) {
+            if let Some(next) = pending_mode(node, split) {
+                return (Outcome::Reverting, format!("Its next kube-proxy would start in {next} mode."));
+            }
             let failures = samples.iter().filter(|sample| sample.grade == Grade::Failed);
             return match Vec::from_iter(failures.map(|sample| &*sample.name)).join(", ") {
                 names if !names.is_empty() => (Outcome::Regressed, format!("In {names}.")),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use proxyshift_cluster::Split;
 use proxyshift_model::{Mode, counted};
 use proxyshift_rollout::Node;
 use serde::Serialize;
@@ -20,6 +21,8 @@ pub struct Scope {
     pub selector: String,
     pub to: Mode,
     pub written: Timestamp,
+    #[serde(skip)]
+    pub split: Split,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -80,13 +83,13 @@ impl Review {
 }
 
 impl PoolReview {
-    fn of(name: &str, nodes: &[&Node], &Scope { to, written: now, .. }: &Scope) -> PoolReview {
+    fn of(name: &str, nodes: &[&Node], &Scope { to, written: now, ref split, .. }: &Scope) -> PoolReview {
         let (mut outcomes, mut exceptions, mut measures) = (BTreeMap::new(), Vec::new(), Vec::new());
         let (mut gaps, mut times) = (Gaps::default(), Vec::new());
         for node in nodes {
             let record = node.record();
             let samples = Sample::all(&record, node.mode(), to);
-            let (outcome, reason) = Outcome::of(node, &record, &samples, to, now);
+            let (outcome, reason) = Outcome::of(node, &record, &samples, to, split, now);
             *outcomes.entry(outcome).or_default() += 1;
             if outcome != Outcome::Moved {
                 exceptions.push(Exception { node: node.name().to_owned(), outcome, reason });

@@ -28,7 +28,13 @@ fn record(change: impl FnOnce(&mut Value)) -> NodeRecord {
 }
 
 fn review(name: &str, nodes: &[Node]) -> Review {
-    let scope = Scope { context: name.into(), selector: name.into(), to: Mode::Nftables, written: NOW };
+    let scope = Scope {
+        context: name.into(),
+        selector: name.into(),
+        to: Mode::Nftables,
+        written: NOW,
+        split: Default::default(),
+    };
     Review::of(scope, &BTreeMap::from([(name, Vec::from_iter(nodes))]))
 }
 

@@ -5,12 +5,10 @@ mod checks;
 use std::time::Duration;
 
 use anyhow::ensure;
-use jiff::Timestamp;
-use proxyshift_cluster::{Error, Rest};
 use proxyshift_model::{Mode, Verdict, counted};
-use proxyshift_rollout::{Batch, Limits, Plan, Switch, some_of};
+use proxyshift_rollout::{Batch, Concurrency, Goal, Limits, Node, Plan, Spec, Stage, Switch, some_of};
 use proxyshift_terminal::{Exit, Format, GOOD, HEADING, PLAIN, Page, WARN};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     connection::Connection,
@@ -18,8 +16,9 @@ use crate::{
     fleet::Fleet,
     fleet::Requests,
     fleet::Selection,
-    moving::{Drain, Mover, Procedure, foresee_switch},
+    moving::{Drain, Mover, Procedure, foresee_switch, refuse_beside_controller, slots},
 };
+use checks::Findings;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -78,6 +77,11 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     ensure!(!fleet.nodes.is_empty(), "no Linux node is selected");
     let plan = Plan::of(&fleet.nodes, to)?;
     let (Plan { left, arrived, waiting, .. }, running) = (&plan, plan.under_way.clone());
+    let not_ready = some_of(plan.not_ready.iter().copied().map(Node::name));
+    ensure!(
+        !left.is_empty() || not_ready.is_empty(),
+        "only nodes that are not Ready are left to move: {not_ready}"
+    );
     if left.is_empty() {
         if !args.consent.dry_run {
             crate::moving::uncordon(&api, arrived.iter().copied()).await?;
@@ -89,6 +93,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         );
         return Ok(Exit::Done);
     }
+    refuse_beside_controller(&api).await?;
     let switch = foresee_switch(&api, left, to, args.arm_all).await?;
     ensure!(
         !(args.drain.drain && matches!(switch, Switch::ArmAll(_))),
@@ -101,7 +106,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         Switch::ArmAll(_) => vec![Batch { is_canary: false, nodes: names.clone() }],
         _ => plan.batches(Limits { canary: args.canary, largest: args.max_batch.into(), pool_label }),
     };
-    let at_once = slots(&api).await?;
+    let slots = slots(&api).await?;
 
     let mut page = Page::default();
     page.line(
@@ -109,66 +114,72 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         format!("{} to move to {to} mode, by the {} switch.", counted(left.len(), "node"), switch.name()),
     );
     describe(&mut page, args, &batches, &running);
-    let blocked = some_of(
-        waiting
-            .iter()
-            .filter(|node| to == Mode::Nftables && node.verdict() != Some(Verdict::Ready))
-            .map(|node| node.name()),
-    );
-    if args.consent.dry_run && !blocked.is_empty() {
-        page.line(WARN, format!("Not ready at their agents' last look: {blocked}"));
+    if !not_ready.is_empty() {
+        page.line(WARN, format!("Not Ready, and so passed over until they are: {not_ready}"));
+    }
+    let mut data = json!({ "to": to, "switch": switch.name(), "batches": batches });
+    if args.consent.dry_run {
+        let is_blocked = |node: &&Node| to == Mode::Nftables && node.verdict() != Some(Verdict::Ready);
+        let blocked = Vec::from_iter(waiting.iter().copied().filter(is_blocked));
+        let findings = Findings::last_seen(&blocked);
+        findings.describe(&mut page);
+        let names = Vec::from_iter(blocked.into_iter().map(Node::name));
+        if !names.is_empty() {
+            page.line(WARN, format!("Not ready at their agents' last look: {}", some_of(&names)));
+        }
+        format.show(page);
+        (data["blocked"], data["findings"]) = (json!(names), findings.json());
+        format.print(|| data, |page| page.line(GOOD, "Nothing was changed."));
+        return Ok(if names.is_empty() { Exit::Done } else { Exit::NotDone });
     }
     format.show(page);
-    let data = json!({ "to": to, "switch": switch.name(), "batches": batches });
-    if args.consent.dry_run {
-        format.print(|| data, |page| page.line(GOOD, "Nothing was changed."));
-        return Ok(Exit::Done);
-    }
     args.consent.ask("Every node is checked first. Go ahead?")?;
 
     let mut mover = Mover::new(Requests::new(&api, fleet), connection, format, to, args.image.as_deref());
-    let action = format!("migrate:{to}");
-    let procedure = |is_canary| Procedure {
-        action: &action,
-        soak: if is_canary { Some(args.soak) } else { args.batch_soak },
-        probes: args.probes == Probed::All || (is_canary && args.probes == Probed::Canary),
-        drain: Some(&args.drain).filter(|drain| drain.drain),
-        at_once,
-    };
+    let (goal, mut findings) = (Goal::Move(to), Findings::default());
     let work = async {
-        let follow = |mover: &mut Mover<'_>| {
-            running
-                .iter()
-                .for_each(|(node, request)| mover.requests.tracker.follow(node, request, Timestamp::now()))
-        };
         if let Switch::ArmAll(manager) = switch {
-            checks::run(&mut mover.requests, &names, to, format).await?;
-            follow(&mut mover);
-            return mover.arm_all(&names, &action, manager).await;
+            checks::run(&mut mover.requests, &names, to, format, &mut findings).await?;
+            mover.adopt(&running).await;
+            return mover.arm_all(&names, &goal.request(), manager).await;
         }
-        follow(&mut mover);
-        mover.batch(&[], &procedure(false)).await?;
-        checks::run(&mut mover.requests, &names, to, format).await?;
-        for (n, batch) in batches.iter().enumerate() {
-            format.say(HEADING, format!("{}: {}", title(n, batch), some_of(&batch.nodes)));
-            mover.batch(&batch.nodes, &procedure(batch.is_canary)).await?;
-            let has_answered = |node| mover.requests.tracker.replies.contains_key(node);
-            ensure!(!batch.is_canary || batch.nodes.iter().any(has_answered), "the canary has gone");
-        }
-        Ok(())
+        mover.adopt(&running).await;
+        mover.see_out().await?;
+        checks::run(&mut mover.requests, &names, to, format, &mut findings).await?;
+        let procedure = Procedure {
+            goal,
+            spec: spec(args, &batches),
+            has_probes: &|stage| {
+                args.probes == Probed::All || (stage.is_canary && args.probes == Probed::Canary)
+            },
+            drain: Some(&args.drain).filter(|drain| drain.drain),
+            slots,
+            announces: true,
+        };
+        mover.run(procedure).await
     };
     let result = work.await;
+    data["findings"] = findings.json();
     let next = if switch == Switch::Label { "Once every node has moved, run finalize." } else { "" };
     Ok(mover.conclude(result, data, next))
 }
 
-/// One at a time where the slots cannot be counted.
-async fn slots(api: &Rest) -> Result<usize, Error> {
-    match api.list::<Value>("list the slots", "/apis/coordination.k8s.io/v1/leases", crate::OWN_OBJECTS).await
-    {
-        Err(Error::Refused { code: 403, .. }) => Ok(1),
-        leases => Ok(leases?.len().max(1)),
-    }
+/// A stage for each batch, and a last one for the nodes that join or come back meanwhile.
+fn spec(args: &Args, batches: &[Batch]) -> Spec {
+    let later = Stage {
+        name: "Late".into(),
+        concurrency: Concurrency::Percent(100),
+        soak: args.batch_soak,
+        ..Stage::default()
+    };
+    let stages = batches.iter().enumerate().map(|(n, batch)| Stage {
+        name: title(n, batch),
+        nodes: Some(batch.nodes.clone()),
+        soak: if batch.is_canary { Some(args.soak) } else { args.batch_soak },
+        is_canary: batch.is_canary,
+        ..later.clone()
+    });
+    Spec { stages: stages.chain([later.clone()]).collect(), ..Spec::default() }
 }
 
 fn title(n: usize, batch: &Batch) -> String {
