@@ -29,7 +29,7 @@ const STABLE: Duration = Duration::from_secs(30);
 /// How often to see whether a heartbeat is due, or kube-proxy has shown the API server's address.
 const RECHECK: Duration = Duration::from_secs(30);
 const SPLIT_RECHECK: Duration = Duration::from_secs(300);
-/// The fix of a finding may be a change to the second ConfigMap.
+/// The fix of a finding may be a change to the second ConfigMap. The pause doubles while the node stays blocked.
 const BLOCKED_SPLIT_RECHECK: Duration = Duration::from_secs(15);
 
 pub struct Link {
@@ -187,6 +187,7 @@ async fn follow_split(
     let is_blocked = || view.borrow().blocked_condition().holds == Some(true);
     let label = |node: &Option<NodeState>| node.as_ref()?.labels.get(keys::KUBE_PROXY_LABEL).cloned();
     let (mut is_due, mut backoff) = (true, Backoff::default());
+    let mut blocked_pause = BLOCKED_SPLIT_RECHECK;
     loop {
         let seen = label(&node.borrow());
         if (std::mem::take(&mut is_due) || seen.is_some() || known.get().is_some() || is_blocked())
@@ -203,8 +204,10 @@ async fn follow_split(
         let read = tokio::time::Instant::now();
         while timeout(BLOCKED_SPLIT_RECHECK, node.wait_for(|now| label(now) != seen)).await.is_err()
             && read.elapsed() < SPLIT_RECHECK
-            && !(is_blocked() && known.get().is_some())
+            && !(is_blocked() && known.get().is_some() && read.elapsed() >= blocked_pause)
         {}
+        blocked_pause =
+            if is_blocked() { SPLIT_RECHECK.min(2 * blocked_pause) } else { BLOCKED_SPLIT_RECHECK };
     }
 }
 

@@ -8,7 +8,7 @@ use kube::runtime::{reflector, watcher::Config};
 use proxyshift_cluster::{Backoff, Error, ProxyDaemonSet, Rest, Split};
 use proxyshift_model::printable;
 use proxyshift_rollout::{
-    Action, ActionKind, Decision, Facts, Goal, Member, Reason, RolloutStatus, Spec, decide,
+    Action, ActionKind, Decision, Facts, Goal, Member, Reason, RolloutStatus, Spec, decide, wind_down,
 };
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -53,7 +53,9 @@ impl Controller {
         let mut fleet: Option<Fleet<Member>> = None;
         let (mut planned, mut backoff) = ((Instant::now(), Vec::new()), Backoff::default());
         loop {
-            if rollouts.is_empty() {
+            if rollouts.is_empty()
+                && fleet.as_ref().is_none_or(|fleet| !fleet.nodes.values().any(Member::is_in_turn))
+            {
                 fleet = None;
                 sleep(TICK).await;
                 continue;
@@ -81,26 +83,32 @@ impl Controller {
     }
 
     async fn reconcile(&mut self, all: &[&ProxyRollout], fleet: &mut Fleet<Member>) -> Result<(), Error> {
-        let Some(active) = ProxyRollout::active(all.iter().copied()) else { return Ok(()) };
-        let saying =
-            |one: &ProxyRollout, phase, message: &str| one.status().saying(phase, message, Timestamp::now());
-        for other in all.iter().filter(|other| other.name() != active.name() && !other.is_complete()) {
-            self.store(other, saying(other, Reason::Queued, &format!("{} is active.", active.name())))
-                .await?;
-        }
-        let (goal, spec) = match Spec::read(&active.spec) {
-            Ok(read) => read,
-            Err(error) => {
-                return self
-                    .store(active, saying(active, Reason::InvalidSpec, &error.to_string()))
-                    .await
-                    .map(drop);
+        let (active, now) = (ProxyRollout::active(all.iter().copied()), Timestamp::now());
+        for other in all.iter().filter(|other| active.is_none_or(|active| other.name() != active.name())) {
+            let mut status = other.status();
+            if other.is_complete() || other.is_superseded() {
+                status.run.superseded = true;
+                status = status.saying(Reason::Complete, "Another ProxyRollout has taken over.", now);
+            } else if let Some(active) = active {
+                status = status.saying(Reason::Queued, &format!("{} is active.", active.name()), now);
             }
-        };
-        let Decision { status, actions } = self.plan(active, &goal, &spec, fleet).await?;
-        if !self.store(active, status).await? {
-            return Ok(());
+            if !self.store(other, status).await? {
+                return Ok(());
+            }
         }
+        let left_behind = || wind_down(fleet.nodes.values(), now);
+        let Some(active) = active else { return self.act(left_behind(), fleet).await };
+        let Decision { status, actions } = match Spec::read(&active.spec) {
+            Ok((goal, spec)) => self.plan(active, &goal, &spec, fleet).await?,
+            Err(error) => Decision {
+                status: active.status().saying(Reason::InvalidSpec, &error.to_string(), now),
+                actions: left_behind(),
+            },
+        };
+        if self.store(active, status).await? { self.act(actions, fleet).await } else { Ok(()) }
+    }
+
+    async fn act(&mut self, actions: Vec<Action>, fleet: &mut Fleet<Member>) -> Result<(), Error> {
         let key = |action: &Action| (action.node.name.clone(), action.turn.request.clone());
         self.restarted.retain(|known| actions.iter().any(|action| key(action) == *known));
         let is_due = |action: &Action| {
@@ -145,8 +153,12 @@ impl Controller {
             Some(gate) => gate::ask(gate).await.err().map(|closed| closed.to_string()),
             None => None,
         };
-        let facts =
-            Facts { unprepared: unprepared(&Split::read(&self.api).await?, goal), gate, slots: self.slots };
+        let unprepared = match Split::read(&self.api).await {
+            Ok(split) => unprepared(&split, goal),
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) => Some(error.to_string()),
+        };
+        let facts = Facts { unprepared, gate, slots: self.slots, is_attended: false };
         Ok(with(&self.facts.insert(KnownFacts { facts, of, read: Instant::now() }).facts))
     }
 

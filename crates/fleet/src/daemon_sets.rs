@@ -41,6 +41,9 @@ pub fn unprepared(split: &Split, goal: &Goal) -> Option<String> {
 
 fn towards(split: &Split, to: Mode) -> Option<String> {
     let why = match daemon_sets(split, to) {
+        _ if split.finalizing().is_some() => {
+            return Some("The split is being finalized: end that first.".into());
+        }
         DaemonSets::Split { fault: None, has_mode: true } => return None,
         DaemonSets::One { manager: Some(manager) } => {
             return Some(format!(

@@ -1,7 +1,7 @@
 //! The ProxyRollout resource. Its spec stays undecoded here, so that a wrong one gets a status.
 
 use k8s_openapi::{ClusterResourceScope, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use proxyshift_rollout::{Reason, RolloutStatus};
+use proxyshift_rollout::{Reason, RolloutStatus, Spec};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -29,9 +29,17 @@ impl ProxyRollout {
         status.phase == Reason::Complete && Some(status.observed_generation) == self.metadata.generation
     }
 
+    /// Until its target or its `retry` changes.
+    pub fn is_superseded(&self) -> bool {
+        let run = self.status().run;
+        run.superseded && Spec::read(&self.spec).is_ok_and(|(goal, spec)| run.is_for(&goal, &spec))
+    }
+
     /// The oldest that is not complete. If all are, the newest looks after the nodes that join.
     pub fn active<'a>(all: impl IntoIterator<Item = &'a ProxyRollout>) -> Option<&'a ProxyRollout> {
-        let mut all = Vec::from_iter(all.into_iter().filter(|one| one.metadata.deletion_timestamp.is_none()));
+        let mut all = Vec::from_iter(
+            all.into_iter().filter(|one| one.metadata.deletion_timestamp.is_none() && !one.is_superseded()),
+        );
         all.sort_by_key(|one| (one.metadata.creation_timestamp.clone(), one.name()));
         all.iter().find(|one| !one.is_complete()).or(all.last()).copied()
     }

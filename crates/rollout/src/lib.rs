@@ -3,6 +3,7 @@
 
 mod action;
 mod batches;
+mod following;
 mod member;
 mod node;
 mod plan;
@@ -19,6 +20,7 @@ mod window;
 
 pub use action::{Action, ActionKind};
 pub use batches::Batch;
+pub use following::wind_down;
 pub use member::Member;
 pub use node::{Agent, CORDONED_ANNOTATION, Condition, Node};
 pub use plan::{Limits, Nodes, Plan, going_back, refuse_unarmed};

@@ -35,6 +35,10 @@ pub struct Member {
 }
 
 impl Member {
+    pub fn is_in_turn(&self) -> bool {
+        self.open_turn().is_some()
+    }
+
     /// The rollout's turn, until its end is recorded.
     pub(crate) fn open_turn(&self) -> Option<&Turn> {
         self.turn.as_ref().filter(|turn| turn.end.is_none())

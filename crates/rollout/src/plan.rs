@@ -39,6 +39,9 @@ impl<'a> Plan<'a> {
         refuse(left.iter().copied().filter(|node| node.has_breached(to)), Refusal::Breached)?;
         let (not_ready, left): (Vec<&Node>, Vec<&Node>) =
             left.into_iter().partition(|node| node.is_not_ready());
+        let suspects =
+            not_ready.iter().copied().filter(|node| node.has_failed(to) || node.under_way(to).is_some());
+        refuse(suspects, Refusal::DownSinceMove)?;
         let under_way =
             left.iter().filter_map(|node| Some((node.name().to_owned(), node.under_way(to)?))).collect();
         let waiting = left.iter().copied().filter(|node| node.under_way(to).is_none()).collect();

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use jiff::Timestamp;
-use proxyshift_model::{Stage as Reached, Step, counted};
+use proxyshift_model::counted;
 
 use crate::{
     Action, ActionKind, Counts, Goal, Member, Reason, RolloutStatus, Spec, Stage,
     action::waivers,
     batches::{Candidate, ranked},
+    following::follow,
     progress::{Judge, Progress},
     some_of,
     status::{Attention, Failure, Run},
@@ -25,6 +26,8 @@ pub struct Facts {
     /// Why the gate is closed.
     pub gate: Option<String>,
     pub slots: usize,
+    /// Someone is watching, so a node may wait for its slot for as long as it takes.
+    pub is_attended: bool,
 }
 
 pub struct Decision {
@@ -45,22 +48,24 @@ pub fn decide(
     now: Timestamp,
 ) -> Decision {
     let mut run = before.run.clone();
-    if (&run.goal, &run.retry) != (&goal.to_string(), &spec.retry) {
+    if !run.is_for(goal, spec) || run.superseded {
         run = Run { goal: goal.to_string(), retry: spec.retry.clone(), started: now, ..Run::default() };
     }
     run.prepared = run.prepared.or(facts.unprepared.is_none().then_some(now));
     let (known, waived) = (run.clone(), spec.waived(now));
     let judge = Judge { goal, run: &known, waived: &waived, now };
     let stages = assign(spec, nodes, &judge);
-    count_failures(&mut run, &stages);
+    count_failures(&mut run, &stages, &judge);
     let counts = count(stages.iter().flatten());
-    let mut actions = Vec::from_iter(nodes.iter().filter_map(|node| follow(node, &judge, facts)));
+    let mut actions = Vec::from_iter(
+        nodes.iter().filter_map(|node| follow(node, &judge, facts.unprepared.is_none(), facts.is_attended)),
+    );
 
     let failed = over_budget(goal, spec, &run);
     let (current, at_stage) = advance(goal, spec, &stages, &mut run, failed.is_some());
     let starts =
         choose(spec, &stages[..stages.len().min(current + 1)], free_slots(goal, facts, &stages), &judge);
-    let held = failed.or_else(|| hold(goal, spec, facts, &starts, now));
+    let held = failed.or_else(|| strays(goal, nodes)).or_else(|| hold(goal, spec, facts, &starts, now));
     let is_moving = counts.moving > 0 || !starts.is_empty();
     actions.extend(starts.into_iter().filter(|_| held.is_none()));
 
@@ -100,14 +105,18 @@ fn assign<'a>(spec: &Spec, nodes: &[&'a Member], judge: &Judge<'_>) -> Vec<Stage
     stages
 }
 
-fn count_failures(run: &mut Run, stages: &[Staged<'_>]) {
+fn count_failures(run: &mut Run, stages: &[Staged<'_>], judge: &Judge<'_>) {
     for (node, progress) in stages.iter().flatten() {
-        match progress {
-            Progress::Done => run.failures.retain(|failure| failure.uid != node.uid),
-            Progress::Failed(message) if run.failures.iter().all(|failure| failure.uid != node.uid) => run
-                .failures
-                .push(Failure { node: node.name.clone(), uid: node.uid.clone(), message: message.clone() }),
-            _ => {}
+        let message = match progress {
+            Progress::Failed(message) => Some(message.clone()),
+            _ => judge.coming_failure(node),
+        };
+        if *progress == Progress::Done {
+            run.failures.retain(|failure| failure.uid != node.uid);
+        } else if let Some(message) =
+            message.filter(|_| run.failures.iter().all(|known| known.uid != node.uid))
+        {
+            run.failures.push(Failure { node: node.name.clone(), uid: node.uid.clone(), message });
         }
     }
 }
@@ -128,34 +137,21 @@ fn count<'a>(nodes: impl Iterator<Item = &'a (&'a Member, Progress)>) -> Counts 
     counts
 }
 
-/// What an open turn needs now, whatever holds the rollout.
-fn follow(node: &Member, judge: &Judge<'_>, facts: &Facts) -> Option<Action> {
-    let turn = node.open_turn()?;
-    let action = |kind, end| Some(Action { node: node.clone(), kind, turn: Turn { end, ..turn.clone() } });
-    if let Some(end) = judge.end(node, turn) {
-        return action(ActionKind::End, Some(end));
-    }
-    let status =
-        node.status.as_ref().filter(|status| status.request == turn.request && !status.turning_back)?;
-    let is_restart = turn.request.starts_with("restart@");
-    let awaits_deletion = is_restart && !node.exec && status.step == Reached::Handover(Step::Switch);
-    let is_wanted = turn.goal == judge.run.goal;
-    let may_abort = node.request.as_ref() == Some(&turn.request);
-    if awaits_deletion && (turn.pods.is_some() || (is_wanted && facts.unprepared.is_none())) {
-        action(ActionKind::DeletePod { unlabel: is_wanted && matches!(judge.goal, Goal::Finalize(_)) }, None)
-    } else if may_abort && (awaits_deletion || (judge.goal.is_back() && !is_wanted && !is_restart)) {
-        action(ActionKind::Abort, None)
-    } else {
-        None
-    }
-}
-
 fn over_budget(goal: &Goal, spec: &Spec, run: &Run) -> Option<Hold> {
     let first =
         run.failures.first().filter(|_| run.failures.len() > spec.failure_budget && !goal.is_back())?;
     let names = some_of(run.failures.iter().map(|failure| &failure.node));
     let advice = "Change spec.retry to try again, or raise failureBudget.";
     Some((Reason::NodesFailed, format!("Failed: {names}. {advice} {}: {}", first.node, first.message)))
+}
+
+/// A node that joined just before the commit that finalizes. It can still move while no node has been handed back.
+fn strays(goal: &Goal, nodes: &[&Member]) -> Option<Hold> {
+    let &Goal::Finalize(mode) = goal else { return None };
+    let names =
+        some_of(nodes.iter().filter(|node| node.mode.is_some_and(|own| own != mode)).map(|node| &node.name));
+    let advice = "Replace them, or, if no node has been handed back yet, revert the commit that finalizes.";
+    (!names.is_empty()).then(|| (Reason::NodesBlocked, format!("Not in {mode} mode: {names}. {advice}")))
 }
 
 /// Passes each stage that has ended. Gives the first that has not, and what it waits for besides its nodes.
@@ -217,10 +213,19 @@ fn choose(spec: &Spec, open: &[Staged<'_>], mut room: usize, judge: &Judge<'_>) 
         let waiting = ranked(&candidates)
             .map(|place| &nodes[place])
             .filter(|(_, progress)| *progress == Progress::Waiting);
-        for &(node, _) in waiting.take(free) {
+        let mut waiting = Vec::from_iter(waiting.map(|&(node, _)| node));
+        // Those that keep refusing must not take every turn.
+        waiting.sort_by_key(|node| judge.refusals(node));
+        for node in waiting.into_iter().take(free) {
             let is_new = |id: &&String| waivers(&node.waive).all(|own| own != *id);
             let waived = judge.waived.iter().filter(is_new).cloned().collect();
-            let turn = Turn::new(judge.run.goal.clone(), &judge.goal.request(), waived, judge.now);
+            let turn = Turn::new(
+                judge.run.goal.clone(),
+                &judge.goal.request(),
+                waived,
+                judge.refusals(node),
+                judge.now,
+            );
             let soak = stage.soak.filter(|_| !judge.goal.is_back());
             starts.push(Action { node: node.clone(), kind: ActionKind::Start { stage: n, soak }, turn });
             room -= 1;

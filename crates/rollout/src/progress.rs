@@ -12,7 +12,7 @@ use crate::{
 
 /// A node that stops being Ready so soon after its turn counts as a failure of that.
 const AFTERMATH: SignedDuration = SignedDuration::from_mins(10);
-/// A node that has refused is asked again after this.
+/// A node that has refused is asked again after this, and twice as late each time, up to five hours.
 const REFUSED_PAUSE: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Judge<'_> {
         let moving = Progress::Moving {
             is_soaking: running.is_some_and(|status| status.step == Stage::Handover(Step::Soak)),
         };
-        if node.open_turn().is_some() && node.not_ready_since.is_none() {
+        if node.open_turn().is_some() && (node.not_ready_since.is_none() || self.goal.is_back()) {
             return moving;
         }
         let has_succeeded = end.is_some_and(|end| end.result == Ending::Succeeded);
@@ -67,20 +67,18 @@ impl Judge<'_> {
         if let Some(failure) = self.run.failures.iter().find(|failure| failure.uid == node.uid) {
             return Progress::Failed(failure.message.clone());
         }
-        match (recent.and(end), self.goal) {
-            (Some(End { result: Ending::Failed, message, .. }), _) => {
-                return Progress::Failed(message.clone());
+        match recent.and(end) {
+            Some(End { result: Ending::Failed, message, .. }) => return Progress::Failed(message.clone()),
+            Some(_) if has_succeeded && !is_handing_over && node.mode.is_some() => {
+                return Progress::Failed("Its turn has been undone.".into());
             }
-            (Some(_), &Goal::Move(to)) if has_succeeded && !is_handing_over => {
-                return match node.mode {
-                    Some(_) => Progress::Failed(format!("It has left {to} mode since its move.")),
-                    None => Progress::Unavailable("No kube-proxy shows its mode."),
-                };
+            _ if node.verdict == Some(Verdict::NotApplicable) && !has_succeeded && !self.goal.is_back() => {
+                return Progress::Exempt;
+            }
+            _ if node.mode.is_none() && (has_succeeded || self.is_new(node)) => {
+                return Progress::Unavailable("No kube-proxy shows its mode.");
             }
             _ => {}
-        }
-        if node.verdict == Some(Verdict::NotApplicable) && !self.goal.is_back() {
-            return Progress::Exempt;
         }
         if let Some(why) = self.why_unavailable(node) {
             return Progress::Unavailable(why);
@@ -88,20 +86,40 @@ impl Judge<'_> {
         if running.is_some() {
             return moving;
         }
+        let pause = REFUSED_PAUSE * (1 << self.refusals(node).clamp(1, 7)) / 2;
         let refusal =
-            recent.and(end).filter(|end| end.result == Ending::Refused && self.now < end.at + REFUSED_PAUSE);
+            recent.and(end).filter(|end| end.result == Ending::Refused && self.now < end.at + pause);
         self.why_blocked(node)
             .or(refusal.map(|end| end.message.clone()))
             .map_or(Progress::Waiting, Progress::Blocked)
     }
 
+    /// In this run, one after the other.
+    pub fn refusals(&self, node: &Member) -> u8 {
+        let is_refusal = |end: &End| end.result == Ending::Refused && end.at >= self.run.started;
+        let turn = node.turn.as_ref().filter(|turn| turn.end.as_ref().is_some_and(is_refusal));
+        turn.map_or(0, |turn| turn.refusals.saturating_add(1))
+    }
+
+    /// Why its open turn is going to end as a failure. The way back can take minutes, in which no other may start.
+    pub fn coming_failure(&self, node: &Member) -> Option<String> {
+        let turn = node.open_turn().filter(|turn| turn.goal == self.run.goal)?;
+        let turning =
+            node.status.as_ref().filter(|status| status.request == turn.request && status.turning_back);
+        let end = self.end(node, turn).filter(|end| end.result == Ending::Failed);
+        end.map(|end| end.message).or(turning.map(|status| status.message.clone()))
+    }
+
+    /// It has never had the pod that a restart replaces.
+    fn is_new(&self, node: &Member) -> bool {
+        self.goal.is_restart()
+            && node.created.zip(self.run.prepared).is_some_and(|(born, prepared)| born > prepared)
+    }
+
     fn has_arrived(&self, node: &Member, has_succeeded: bool) -> bool {
-        let is_restarted = || {
-            has_succeeded
-                || node.created.zip(self.run.prepared).is_some_and(|(born, prepared)| born > prepared)
-        };
+        let is_restarted = || has_succeeded || (self.is_new(node) && node.mode.is_some());
         match *self.goal {
-            Goal::Move(to) => node.mode == Some(to) && node.failed_move != Some(to),
+            Goal::Move(to) => node.mode == Some(to) && (has_succeeded || node.failed_move != Some(to)),
             Goal::Back(left) => node.mode_before.is_none() || node.mode_before == left,
             Goal::Restart { .. } => is_restarted(),
             Goal::Finalize(_) => is_restarted() && !node.labels.contains_key(keys::KUBE_PROXY_LABEL),
@@ -128,7 +146,6 @@ impl Judge<'_> {
                 let ids = Vec::from_iter(ids).join(", ");
                 (!ids.is_empty()).then(|| format!("Findings: {ids}."))
             }
-            Goal::Finalize(mode) if node.mode != Some(mode) => Some(format!("It is not in {mode} mode.")),
             Goal::Finalize(_) if node.exec => Some("Its agent restarts kube-proxy by a command.".into()),
             _ => None,
         }
@@ -143,6 +160,9 @@ impl Judge<'_> {
                 Phase::Running if is_live => None,
                 Phase::Running => end(Ending::Failed, "Its agent stopped reporting during its turn."),
                 Phase::Succeeded => end(Ending::Succeeded, ""),
+                Phase::RolledBack if turn.obstacle.is_some() => {
+                    end(Ending::Refused, turn.obstacle.as_deref()?)
+                }
                 Phase::Blocked | Phase::Rejected => end(Ending::Refused, message),
                 Phase::Failed | Phase::RolledBack => end(Ending::Failed, &format!("{phase}. {message}")),
             },

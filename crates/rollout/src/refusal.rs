@@ -19,6 +19,10 @@ pub enum Refusal {
         "these nodes breached a criterion in their soak, and have not gone back: {0}. Run rollback for them first"
     )]
     Breached(String),
+    #[error(
+        "these nodes are not Ready, and their move may be why: {0}. Mend them, or leave them out with -l"
+    )]
+    DownSinceMove(String),
     #[error("one change restarts every kube-proxy here, and these nodes would not be armed: {0}")]
     Unarmed(String),
     #[error("a failed handover's standby still serves on {0}: see `status -o wide`")]

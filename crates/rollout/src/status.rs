@@ -4,6 +4,8 @@ use jiff::Timestamp;
 use proxyshift_model::{clipped, printable};
 use serde::{Deserialize, Serialize};
 
+use crate::{Goal, Spec};
+
 const LONGEST_MESSAGE: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,6 +86,9 @@ pub struct Run {
     pub passed: Vec<String>,
     /// They count until they arrive, even once deleted: auto-repair must not refill the budget.
     pub failures: Vec<Failure>,
+    /// It was complete when another rollout took over. Were it to wake, every stage would count as passed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub superseded: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +96,12 @@ pub struct Failure {
     pub node: String,
     pub uid: String,
     pub message: String,
+}
+
+impl Run {
+    pub fn is_for(&self, goal: &Goal, spec: &Spec) -> bool {
+        (&self.goal, &self.retry) == (&goal.to_string(), &spec.retry)
+    }
 }
 
 impl Reason {

@@ -18,6 +18,12 @@ pub struct Turn {
     /// The UIDs of the pods that a restart replaces, once they are known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pods: Option<Vec<String>>,
+    /// How many turns before it were refused, one after the other.
+    #[serde(default)]
+    pub refusals: u8,
+    /// What it was waiting for, once the rollout has aborted it for not beginning.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end: Option<End>,
 }
@@ -38,9 +44,19 @@ pub enum Ending {
 }
 
 impl Turn {
-    pub fn new(goal: String, request: &str, waived: Vec<String>, now: Timestamp) -> Turn {
+    pub fn new(goal: String, request: &str, waived: Vec<String>, refusals: u8, now: Timestamp) -> Turn {
         let request = format!("{request}@{now:.3}");
-        Turn { schema: SCHEMA, goal, request, asked: now, waived, pods: None, end: None }
+        Turn {
+            schema: SCHEMA,
+            goal,
+            request,
+            asked: now,
+            waived,
+            pods: None,
+            refusals,
+            obstacle: None,
+            end: None,
+        }
     }
 
     /// `None` for anything but a turn of this schema.

@@ -114,7 +114,7 @@ fn a_rollout_heeds_its_window_gate_and_waivers_and_outlives_its_leader() {
     let later = || lab.api.get(&format!("{ROLLOUTS}/b"));
     eventually("the later one waits", || later()["status"]["phase"] == "Queued");
     lab.api.delete("/api/v1/nodes/down");
-    assert_eq!(health(&lab, &after(&lab, json!({}), "Complete", "1 node in nftables mode")), "Healthy");
+    assert_eq!(health(&lab, &after(&lab, json!({}), "Complete", "has taken over")), "Healthy");
     eventually("the later one has its turn", || later()["status"]["phase"] == "Complete");
     let versions =
         || [lab.api.get(LEASE), later()].map(|mut object| object["metadata"]["resourceVersion"].take());

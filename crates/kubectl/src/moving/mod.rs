@@ -12,7 +12,7 @@ use proxyshift_fleet::{ProxyRollout, ROLLOUTS};
 use proxyshift_model::{Mode, counted};
 use proxyshift_rollout::{
     Action, ActionKind, Arming, CORDONED_ANNOTATION, Decision, Facts, Goal, Node, Reason, RolloutStatus,
-    Spec, Stage, Tracker, decide, refuse_unarmed, some_of,
+    Spec, Stage, Tracker, decide, refuse_unarmed, some_of, wind_down,
 };
 use proxyshift_terminal::{BAD, Exit, Format, GOOD, HEADING, PLAIN};
 use serde_json::{Value, json};
@@ -86,6 +86,13 @@ impl<'a> Mover<'a> {
     pub async fn see_out(&mut self) -> anyhow::Result<()> {
         self.requests.until(Tracker::is_idle).await?;
         self.tidy().await?;
+        // The turns of a run that was cut short must end before a check hides their results.
+        let Requests { api, fleet, .. } = &mut self.requests;
+        for action in wind_down(fleet.nodes.values().map(Node::member), Timestamp::now()) {
+            if action.kind == ActionKind::End {
+                fleet.write(api, &action, "").await?;
+            }
+        }
         self.still_well()
     }
 
@@ -103,7 +110,8 @@ impl<'a> Mover<'a> {
             // A node that has been drained keeps its turn.
             let is_readied = |action: &Action| readied.as_ref() == Some(&action.node.uid);
             if !actions.iter().any(is_readied) {
-                self.tidy().await?;
+                readied = None;
+                trouble = trouble.or(self.tidy().await.err());
             }
             let is_over = self.status.nodes.moving == 0 || self.status.phase != Reason::Progressing;
             if actions.is_empty() && self.requests.tracker.is_idle() && is_over {
@@ -111,9 +119,15 @@ impl<'a> Mover<'a> {
             }
             for action in actions {
                 let ActionKind::Start { stage, .. } = action.kind else {
-                    self.requests.fleet.write(&self.requests.api, &action, "").await?;
-                    continue;
+                    match self.requests.fleet.write(&self.requests.api, &action, "").await {
+                        // The watch waits for an API server that is away.
+                        Err(error) if !error.is_transient() => return Err(error.into()),
+                        _ => continue,
+                    }
                 };
+                if trouble.is_some() {
+                    break;
+                }
                 let (name, stage) = (&action.node.name, &procedure.spec.stages[stage]);
                 if procedure.announces && announced.replace(stage.name.clone()).as_ref() != Some(&stage.name)
                 {
@@ -130,7 +144,9 @@ impl<'a> Mover<'a> {
                     readied = Some(action.node.uid.clone());
                     break;
                 }
-                if !self.requests.fleet.write(&self.requests.api, &action, "").await? {
+                let written = self.requests.fleet.write(&self.requests.api, &action, "").await;
+                if !matches!(written, Ok(true)) {
+                    trouble = written.err().map(Into::into);
                     break;
                 }
                 self.requests.tracker.follow(name, &action.turn.request, Timestamp::now());
@@ -141,7 +157,7 @@ impl<'a> Mover<'a> {
 
     fn plan(&mut self, Procedure { goal, spec, slots, .. }: &Procedure<'_>) -> Vec<Action> {
         let nodes = Vec::from_iter(self.requests.fleet.nodes.values().map(Node::member));
-        let facts = Facts { unprepared: None, gate: None, slots: *slots };
+        let facts = Facts { unprepared: None, gate: None, slots: *slots, is_attended: true };
         let Decision { status, actions } = decide(goal, spec, &self.status, &nodes, &facts, Timestamp::now());
         self.status = status;
         actions

@@ -20,7 +20,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(spec: Value) -> Cluster {
-        let facts = Facts { unprepared: None, gate: None, slots: 500 };
+        let facts = Facts { unprepared: None, gate: None, slots: 500, is_attended: false };
         let now = "2027-01-04T12:00:00Z".parse().unwrap();
         Cluster {
             spec,
@@ -99,7 +99,12 @@ impl Cluster {
     }
 
     pub fn reach(&mut self, name: &str, step: Step) {
-        let status = Status { step: Stage::Handover(step), ..self.begun(name) };
+        self.show(name, |status| status.step = Stage::Handover(step));
+    }
+
+    pub fn show(&mut self, name: &str, change: impl FnOnce(&mut Status)) {
+        let mut status = self.begun(name);
+        change(&mut status);
         self.patch(
             name,
             &json!({"metadata": {"annotations": {keys::STATUS_ANNOTATION: status.to_annotation()}}}),

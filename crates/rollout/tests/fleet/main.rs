@@ -139,9 +139,12 @@ fn a_pod_is_deleted_only_on_an_armed_node_and_only_while_that_is_wanted() {
     let kinds = |cluster: &mut Cluster| Vec::from_iter(cluster.plan().iter().map(|action| action.kind));
     let mut cluster = cluster("c1", json!({"image": "new"}));
     assert_eq!(cluster.step(), "c1");
-    cluster.reach("c1", Step::Serve);
-    assert_eq!(kinds(&mut cluster), []);
     cluster.reach("c1", Step::Switch);
+    assert_eq!(kinds(&mut cluster), []);
+    let now = cluster.now;
+    cluster.show("c1", |status| status.armed_until = Some(now + SignedDuration::from_secs(15)));
+    assert_eq!(kinds(&mut cluster), [ActionKind::Abort]);
+    cluster.show("c1", |status| status.armed_until = Some(now + SignedDuration::from_mins(15)));
     assert_eq!(kinds(&mut cluster), [ActionKind::DeletePod { unlabel: false }]);
     cluster.facts.unprepared = Some("Another image.".into());
     assert_eq!(kinds(&mut cluster), [ActionKind::Abort]);
@@ -151,4 +154,54 @@ fn a_pod_is_deleted_only_on_an_armed_node_and_only_while_that_is_wanted() {
     assert_eq!((&*cluster.after("c1", Phase::Succeeded), cluster.status.phase), ("", Reason::Complete));
     cluster.spec["target"]["image"] = json!("newer");
     assert_eq!(cluster.step(), "c1");
+}
+
+#[test]
+fn no_node_starts_while_another_turns_back() {
+    let mut cluster = past_the_canary("a1 a2 a3 c1");
+    assert_eq!(cluster.step(), "a1 a2");
+    cluster.show("a1", |status| status.turning_back = true);
+    assert_eq!((&*cluster.after("a2", Phase::Succeeded), cluster.status.phase), ("", Reason::NodesFailed));
+}
+
+#[test]
+fn a_node_that_is_not_ready_is_asked_to_go_back_once() {
+    let mut cluster = past_the_canary("c1");
+    cluster.set_ready("c1", false);
+    cluster.spec["rollBack"] = json!(true);
+    assert_eq!(String::from_iter((0..4).map(|_| cluster.step())), "c1");
+}
+
+#[test]
+fn a_node_that_keeps_refusing_is_asked_last_and_ever_more_rarely() {
+    let mut cluster = past_the_canary("a1 a2 a3 c1");
+    cluster.facts.slots = 1;
+    assert_eq!((&*cluster.step(), &*cluster.after("a1", Phase::Blocked)), ("a1", "a2"));
+    cluster.now += SignedDuration::from_mins(5);
+    assert_eq!(cluster.after("a2", Phase::Succeeded), "a3");
+    assert_eq!((&*cluster.after("a3", Phase::Succeeded), &*cluster.after("a1", Phase::Blocked)), ("a1", ""));
+    for started in ["", "a1"] {
+        cluster.now += SignedDuration::from_mins(5);
+        assert_eq!(cluster.step(), started);
+    }
+}
+
+#[test]
+fn a_node_does_not_wait_for_a_slot_for_ever() {
+    let mut cluster = moving("c1");
+    cluster.step();
+    cluster.reach("c1", Step::Prepare);
+    cluster.now += SignedDuration::from_mins(10);
+    assert_eq!(Vec::from_iter(cluster.plan().iter().map(|action| action.kind)), [ActionKind::Abort]);
+}
+
+#[test]
+fn finalizing_waits_for_every_nodes_mode_and_does_not_fight_for_a_label() {
+    let mut cluster = cluster("a1 c1", json!({"mode": "ipvs", "finalize": true}));
+    cluster.patch("a1", &json!({"metadata": {"labels": {keys::MODE_LABEL: "iptables"}}}));
+    is_held(&mut cluster, Reason::NodesBlocked);
+    cluster.nodes.remove("a1");
+    assert_eq!(cluster.step(), "c1");
+    cluster.patch("c1", &json!({"metadata": {"labels": {keys::KUBE_PROXY_LABEL: "ipvs"}}}));
+    assert_eq!((&*cluster.after("c1", Phase::Succeeded), cluster.status.phase), ("", Reason::NodesFailed));
 }
