@@ -67,8 +67,8 @@ impl Rest {
         labels: &str,
         fields: &str,
     ) -> Result<Vec<T>, Error> {
-        let (mut items, options) = (Vec::new(), ListParams::default().labels(labels).fields(fields));
-        self.pages(action, path, options, |item| items.push(item)).await.map(|_| items)
+        let mut items = Vec::new();
+        self.each_where(action, path, labels, fields, |item| items.push(item)).await.map(|()| items)
     }
 
     /// Holds one page at a time.
@@ -79,17 +79,18 @@ impl Rest {
         labels: &str,
         take: impl FnMut(T),
     ) -> Result<(), Error> {
-        self.pages(action, path, ListParams::default().labels(labels), take).await
+        self.each_where(action, path, labels, "", take).await
     }
 
-    async fn pages<T: DeserializeOwned>(
+    pub async fn each_where<T: DeserializeOwned>(
         &self,
         action: &'static str,
         path: &str,
-        options: ListParams,
+        labels: &str,
+        fields: &str,
         mut take: impl FnMut(T),
     ) -> Result<(), Error> {
-        let mut options = options.limit(PAGE);
+        let mut options = ListParams::default().labels(labels).fields(fields).limit(PAGE);
         loop {
             let request = kube::core::Request::new(path).list(&options).map_err(kube::Error::BuildRequest);
             let page: Page<T> =

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use crate::{Fleet, Leader, ProxyRollout, ROLLOUTS, daemon_sets::unprepared, gate};
+use crate::{Fleet, Leader, PendingPods, ProxyRollout, ROLLOUTS, daemon_sets::unprepared, gate};
 
 const TICK: Duration = Duration::from_millis(200);
 /// Time alone opens a window, and makes an agent stale.
@@ -29,6 +29,7 @@ pub struct Controller {
     pub leader: Leader,
     slots: usize,
     facts: Option<KnownFacts>,
+    pending: PendingPods,
     /// The nodes whose pods have been deleted, each with its request.
     restarted: Vec<(String, String)>,
 }
@@ -42,7 +43,14 @@ struct KnownFacts {
 
 impl Controller {
     pub fn new(api: &Rest, leader: Leader, slots: usize) -> Controller {
-        Controller { api: api.clone(), leader, slots, facts: None, restarted: Vec::new() }
+        Controller {
+            api: api.clone(),
+            leader,
+            slots,
+            facts: None,
+            pending: PendingPods::default(),
+            restarted: Vec::new(),
+        }
     }
 
     /// Ends only if the Nodes cannot be watched.
@@ -126,6 +134,14 @@ impl Controller {
             if is_done {
                 info!(node = known.0, request = %printable(&known.1), action = ?kind, "done");
                 self.restarted.extend(matches!(kind, ActionKind::DeletePod { .. }).then_some(known));
+            }
+        }
+        let waiting = self.pending.due(fleet.nodes.values());
+        if !waiting.is_empty() && self.leader.may_write().await? {
+            match self.pending.replace(&self.api, &waiting).await {
+                // Then there is no split that it could use.
+                Err(Error::Refused { code: 403, .. }) => {}
+                replaced => replaced?,
             }
         }
         Ok(())

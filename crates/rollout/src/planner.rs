@@ -70,7 +70,8 @@ pub fn decide(
     actions.extend(starts.into_iter().filter(|_| held.is_none()));
 
     let stage = spec.stages.get(current).map(|stage| stage.name.clone()).unwrap_or_default();
-    let progressing = || (Reason::Progressing, format!("{} in progress.", counted(counts.moving, "node")));
+    let progressing =
+        || (Reason::Progressing, format!("{} left to do.", counted(counts.total - counts.done, "node")));
     let (phase, message) =
         held.or(is_moving.then(progressing)).or(at_stage).unwrap_or_else(|| conclusion(goal, counts));
     let progress = format!("{}/{}", counts.done, counts.total);

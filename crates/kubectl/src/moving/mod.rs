@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, bail};
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, FixtureSet, Rest};
-use proxyshift_fleet::{ProxyRollout, ROLLOUTS};
+use proxyshift_fleet::{PendingPods, ProxyRollout, ROLLOUTS};
 use proxyshift_model::{Mode, counted};
 use proxyshift_rollout::{
     Action, ActionKind, Arming, CORDONED_ANNOTATION, Decision, Facts, Goal, Node, Reason, RolloutStatus,
@@ -99,11 +99,15 @@ impl<'a> Mover<'a> {
     /// Does as the planner says. After a failure it starts no other node, and sees out those that have started.
     pub async fn run(&mut self, mut procedure: Procedure<'_>) -> anyhow::Result<()> {
         let (mut trouble, mut announced, mut readied) = (None, None, None);
+        let mut pending = PendingPods::default();
         loop {
             self.requests.catch_up().await?;
             if !self.requests.fleet.is_current() {
                 continue;
             }
+            let waiting = pending.due(self.requests.fleet.nodes.values().map(Node::member));
+            // It only saves time.
+            let _ = pending.replace(&self.requests.api, &waiting).await;
             trouble = trouble.or(self.still_well().err());
             procedure.spec.paused = trouble.is_some();
             let actions = self.plan(&procedure);

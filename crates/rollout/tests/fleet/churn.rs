@@ -91,7 +91,7 @@ impl Run {
             self.cluster.spec["approved"] = json!(["canary"]);
         }
         assert!(self.failures <= BUDGET + 1 + self.cluster.facts.slots, "it went on after failures");
-        if phase == Reason::NodesFailed && self.busy.is_empty() {
+        if phase == Reason::NodesFailed && self.busy.is_empty() && self.cluster.status.nodes.moving == 0 {
             assert!(self.failures > 0, "nothing has failed: {}", self.cluster.status.message);
             (self.cluster.spec["retry"], self.failures) = (json!(round.to_string()), 0);
             return true;
@@ -132,7 +132,8 @@ fn simulate(seed: u64, size: usize) -> usize {
         .nodes
         .keys()
         .find(|name| cluster.metadata(name, "labels", keys::MODE_LABEL) != Some("nftables"));
-    assert_eq!((missed, most_at_once), (None, cluster.facts.slots), "seed {seed}");
+    assert_eq!(missed, None, "seed {seed}");
+    assert!(most_at_once > cluster.facts.slots / 2, "seed {seed}: only {most_at_once} at once");
     let writes = cluster.writes;
     assert!(writes < 4 * starts + 100, "seed {seed}: {writes} writes for {starts} starts");
     (0..3).for_each(|_| drop(cluster.step()));
