@@ -93,6 +93,8 @@ pub(super) fn follow(stage: &Stage) {
     let pods =
         stage.deploy(Deployment { replicas: 1, per_second: 10, is_timed: true, ..Deployment::default() });
     let node = stage.serve(Rules::Legacy);
+    // Pod b asks its own pods, whose answers must come back through the node.
+    node.sh("iptables -t nat -A POSTROUTING -s 10.244.0.4 -d 10.245.0.0/16 -j MASQUERADE");
     let row = |by: &str, count: usize| {
         let all = pods.delays().len() + count;
         pods.replace_up_to(all);
@@ -106,7 +108,7 @@ pub(super) fn follow(stage: &Stage) {
     eventually_within(Duration::from_secs(120), "the Service answers", || {
         stage.client.ask(tcp(Deployment::TCP)).answered()
     });
-    row("kube-proxy, iptables-legacy", 20);
+    row("kube-proxy, iptables-legacy", 10);
     let armed = node.spawn_proxyshift("migrate");
     eventually_within(Duration::from_secs(120), "the node is armed", || {
         armed.stdout().contains("The node is armed")
@@ -148,7 +150,10 @@ pub(super) fn reaction(stage: &Stage, runs: usize) {
     stage.serve(Rules::IptablesNft);
     let traffic = stage.client.traffic(new_connections("10.96.0.100:80", 20));
     let migration = stage.spawn_proxyshift(&format!("migrate --exec '{exec}'"));
-    eventually("the new rules serve", || migration.stdout().contains("\nyield"));
+    eventually("the new rules serve", || {
+        assert!(migration.is_running(), "{}", migration.stdout());
+        migration.stdout().contains("\nyield")
+    });
     stage.sh("nft 'add table ip fault { chain forward { type filter hook forward priority 0; ct state new drop; }; }'");
     let fault = Instant::now();
     eventually("the standby serves again", has_standby);
