@@ -71,7 +71,8 @@ impl<'a> Control<'a> {
         let has_multipath = copy.image.network.routes.iter().any(|route| route.is_multipath);
         // A twin loses a stray packet now and then. What the rules do shows twice.
         let first = doubtful.iter().copied().zip(thoroughly(stage, &doubtful)?);
-        let differing = first.filter(|(index, outcome)| Effect::between(&before[*index], outcome, has_multipath).is_some());
+        let differing = first
+            .filter(|(index, outcome)| Effect::between(&before[*index], outcome, has_multipath).is_some());
         let doubtful: Vec<usize> = differing.map(|(index, _)| index).collect();
         let outcomes = thoroughly(stage, &doubtful)?;
         let changed = doubtful.into_iter().zip(&outcomes).filter_map(|(index, outcome)| {

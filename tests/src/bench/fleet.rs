@@ -41,6 +41,7 @@ pub(super) fn controller() {
         }
         ("POST", "/api/v1/nodes".to_owned(), node)
     };
+    lab.api.delete(&format!("/api/v1/nodes/{}", crate::NODE_NAME));
     lab.api.batch((0..NODES).map(with_agent));
     lab.api.apply(include_str!("../../../deploy/proxyshift.yaml"));
     eventually("the kind is served", || lab.api.request("GET", ROLLOUTS, None).ok());

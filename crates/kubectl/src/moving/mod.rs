@@ -1,14 +1,15 @@
 //! Leads nodes through their handovers, for `rollout` and `rollback`.
 
 mod drain;
+mod pace;
 mod switch;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
-use proxyshift_cluster::{Error, FixtureSet, Rest};
-use proxyshift_fleet::{PendingPods, ProxyRollout, ROLLOUTS};
+use proxyshift_cluster::FixtureSet;
+use proxyshift_fleet::PendingPods;
 use proxyshift_model::{Mode, counted};
 use proxyshift_rollout::{
     Action, ActionKind, Arming, CORDONED_ANNOTATION, Decision, Facts, Goal, Node, Reason, RolloutStatus,
@@ -19,6 +20,7 @@ use serde_json::{Value, json};
 
 use crate::{connection::Connection, fleet::Fleet, fleet::Requests};
 pub use drain::{Drain, uncordon};
+pub use pace::{refuse_beside_controller, slots};
 pub use switch::foresee_switch;
 
 /// Beyond the soak, for the handover and a way back.
@@ -287,29 +289,5 @@ impl<'a> Mover<'a> {
         (data["nodes"], data["message"]) = (json!(self.requests.tracker.replies), json!(message.trim()));
         self.format.print(|| data, |page| page.line(style, message.trim()));
         exit
-    }
-}
-
-/// One at a time where the slots cannot be counted.
-pub async fn slots(api: &Rest) -> Result<usize, Error> {
-    let is_slot = |lease: &&Value| crate::objects::name_of(lease).starts_with("proxyshift-slot-");
-    match api.list("list the slots", "/apis/coordination.k8s.io/v1/leases", crate::OWN_OBJECTS).await {
-        Err(Error::Refused { code: 403, .. }) => Ok(1),
-        leases => Ok(leases?.iter().filter(is_slot).count().max(1)),
-    }
-}
-
-/// Two planners would undo each other's work. A rollout that is complete would move a node that has gone back.
-pub async fn refuse_beside_controller(api: &Rest) -> anyhow::Result<()> {
-    let all: Vec<ProxyRollout> = match api.list("list ProxyRollouts", ROLLOUTS, "").await {
-        Err(Error::Refused { code: 403 | 404, .. }) => return Ok(()),
-        all => all?,
-    };
-    match ProxyRollout::active(&all).filter(|active| active.spec["paused"] != true) {
-        Some(active) => bail!(
-            "ProxyRollout {} decides which nodes move here. Commit a change to its target, or `rollBack: true`; or pause it first",
-            active.name()
-        ),
-        None => Ok(()),
     }
 }
