@@ -94,7 +94,10 @@ impl Controller {
         let (active, now) = (ProxyRollout::active(all.iter().copied()), Timestamp::now());
         for other in all.iter().filter(|other| active.is_none_or(|active| other.name() != active.name())) {
             let mut status = other.status();
-            if other.is_complete() || other.is_superseded() {
+            let takes_over = active.is_some_and(|active| Spec::read(&active.spec).is_ok());
+            if other.is_complete() && !other.is_superseded() && !takes_over {
+                continue;
+            } else if other.is_complete() || other.is_superseded() {
                 status.run.superseded = true;
                 status = status.saying(Reason::Complete, "Another ProxyRollout has taken over.", now);
             } else if let Some(active) = active {

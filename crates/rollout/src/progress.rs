@@ -72,6 +72,9 @@ impl Judge<'_> {
             Some(_) if has_succeeded && !is_handing_over && node.mode.is_some() => {
                 return Progress::Failed("Its turn has been undone.".into());
             }
+            Some(end) if has_succeeded && !is_handing_over && self.now < end.at + AFTERMATH => {
+                return Progress::Failed("Its kube-proxy has stopped just after its turn.".into());
+            }
             _ if node.verdict == Some(Verdict::NotApplicable) && !has_succeeded && !self.goal.is_back() => {
                 return Progress::Exempt;
             }
@@ -103,7 +106,7 @@ impl Judge<'_> {
 
     /// Why its open turn is going to end as a failure. The way back can take minutes, in which no other may start.
     pub fn coming_failure(&self, node: &Member) -> Option<String> {
-        let turn = node.open_turn().filter(|turn| turn.goal == self.run.goal)?;
+        let turn = node.open_turn().filter(|turn| turn.goal == self.run.goal && turn.obstacle.is_none())?;
         let turning =
             node.status.as_ref().filter(|status| status.request == turn.request && status.turning_back);
         let end = self.end(node, turn).filter(|end| end.result == Ending::Failed);
@@ -117,7 +120,7 @@ impl Judge<'_> {
     }
 
     fn has_arrived(&self, node: &Member, has_succeeded: bool) -> bool {
-        let is_restarted = || has_succeeded || (self.is_new(node) && node.mode.is_some());
+        let is_restarted = || (has_succeeded || self.is_new(node)) && node.mode.is_some();
         match *self.goal {
             Goal::Move(to) => node.mode == Some(to) && (has_succeeded || node.failed_move != Some(to)),
             Goal::Back(left) => node.mode_before.is_none() || node.mode_before == left,
@@ -166,6 +169,11 @@ impl Judge<'_> {
                 Phase::Blocked | Phase::Rejected => end(Ending::Refused, message),
                 Phase::Failed | Phase::RolledBack => end(Ending::Failed, &format!("{phase}. {message}")),
             },
+            // Our own abort.
+            Some(status) if turn.obstacle.is_some() && node.request.as_ref() == Some(&status.request) => {
+                end(Ending::Refused, turn.obstacle.as_deref()?)
+                    .filter(|_| status.phase.is_final() || !is_live)
+            }
             // Requests run in order, so the turn's is over.
             Some(status) if node.request.as_ref() == Some(&status.request) => {
                 end(Ending::Failed, "Another request hid the result of its turn.")

@@ -152,6 +152,10 @@ impl<'a> Mover<'a> {
                 }
                 let written = self.requests.fleet.write(&self.requests.api, &action, "").await;
                 if !matches!(written, Ok(true)) {
+                    // It may have landed all the same.
+                    if written.as_ref().is_err_and(|error| error.is_transient()) {
+                        self.requests.tracker.follow(name, &action.turn.request, Timestamp::now());
+                    }
                     trouble = written.err().map(Into::into);
                     break;
                 }

@@ -192,7 +192,11 @@ fn a_node_does_not_wait_for_a_slot_for_ever() {
     cluster.step();
     cluster.reach("c1", Step::Prepare);
     cluster.now += SignedDuration::from_mins(10);
-    assert_eq!(Vec::from_iter(cluster.plan().iter().map(|action| action.kind)), [ActionKind::Abort]);
+    cluster.step();
+    assert!(cluster.metadata("c1", "annotations", keys::REQUEST_ANNOTATION).unwrap().starts_with("abort@"));
+    assert_eq!((&*cluster.after("c1", Phase::Succeeded), cluster.status.phase), ("", Reason::NodesBlocked));
+    cluster.now += SignedDuration::from_mins(5);
+    assert_eq!(cluster.step(), "c1");
 }
 
 #[test]
@@ -204,4 +208,16 @@ fn finalizing_waits_for_every_nodes_mode_and_does_not_fight_for_a_label() {
     assert_eq!(cluster.step(), "c1");
     cluster.patch("c1", &json!({"metadata": {"labels": {keys::KUBE_PROXY_LABEL: "ipvs"}}}));
     assert_eq!((&*cluster.after("c1", Phase::Succeeded), cluster.status.phase), ("", Reason::NodesFailed));
+}
+
+#[test]
+fn a_kube_proxy_that_stops_just_after_its_restart_holds_the_rest() {
+    let mut cluster = cluster("a1 c1", json!({"image": "new"}));
+    cluster.step();
+    cluster.after("c1", Phase::Succeeded);
+    cluster.spec["approved"] = json!(["canary"]);
+    cluster.patch("c1", &json!({"metadata": {"labels": {keys::MODE_LABEL: null}}}));
+    is_held(&mut cluster, Reason::NodesFailed);
+    cluster.patch("c1", &json!({"metadata": {"labels": {keys::MODE_LABEL: "ipvs"}}}));
+    assert_eq!(cluster.step(), "a1");
 }
