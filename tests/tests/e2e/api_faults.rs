@@ -170,6 +170,7 @@ fn requests_outlive_a_dead_slot_holder_a_new_node_rival_commands_and_kills() {
     lab.sh("rm hold");
     eventually("kube-proxy is replaced", || lab.proxy_pid().is_some_and(|pid| Some(pid) != proxy));
     lab.wait_for_proxy();
+    eventually("the guard has yielded", || !lab.sh("nft list tables").contains("ip proxyshift\n"));
     let _agent = start(&pod, &options);
     assert_eq!(lab.api.agent_outcome("restore@1")["step"], "repeated");
     has_run(&lab, &["cleanup@1", "restore@1", "migrate:iptables"]);

@@ -180,7 +180,13 @@ impl Driver<'_> {
             Effect::Serve { with_ipvs } => self.serve(with_ipvs)?,
             Effect::Follow { then_carry } => self.follow(then_carry)?,
             Effect::FollowApi(follows) => self.follow_api(follows),
-            Effect::RemoveStandby => self.held.copy.standby.lock().withdraw()?,
+            Effect::RemoveStandby => {
+                // A move that is taken up after its switch has never looked for one, and may have a slot from before.
+                if host.api.takes_requests && !self.held.has_sought_switch {
+                    self.held.slot.get_or_insert_default();
+                }
+                self.held.copy.standby.lock().withdraw()?
+            }
             Effect::CarryFlows => self.carry(&self.assess(&host.finder.observe()))?,
             Effect::FinishCarrying => self.tell(Fact::Carried(carry_over::resume(&host.state)?)),
             Effect::CarryAffinity => self.carry_affinity()?,
