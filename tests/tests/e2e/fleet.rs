@@ -8,7 +8,9 @@ const LABEL: &str = "proxyshift.dev/kube-proxy";
 #[track_caller]
 fn plugin(cluster: &Cluster, args: &str) -> Output {
     let output = cluster.kubectl(&format!("proxyshift {args}"));
-    println!("$ kubectl proxyshift {args}\n{}{}", output.stdout, output.stderr);
+    // A connection that fails is logged with its Unix time.
+    let ended = std::time::UNIX_EPOCH.elapsed().unwrap();
+    println!("$ kubectl proxyshift {args} (ended at {ended:.3?})\n{}{}", output.stdout, output.stderr);
     output
 }
 
