@@ -124,7 +124,7 @@ fn a_flushed_ruleset_a_restart_by_someone_else_and_a_held_xtables_lock_break_no_
             == 0
     });
     lab.sh("nft delete table ip6 proxyshift");
-    eventually("the standby is back", || lab.sh("nft list tables").contains("ip6 proxyshift"));
+    eventually("the standby is back", || lab.sh("nft list tables").contains("ip6 proxyshift\n"));
     assert!(!migration.stdout().contains("left for later"), "{}", migration.stdout());
     holder.kill();
     migration.wait().success();

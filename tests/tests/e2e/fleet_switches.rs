@@ -181,7 +181,7 @@ fn a_managed_add_on_is_left_alone_and_armed_for_and_an_observer_changes_nothing(
     let (watch, rollout) = (spawn_plugin(&lab, "status --watch"), spawn_plugin(&lab, "rollout --yes"));
     prints(&rollout, "aws eks update-addon");
     prints(&watch, "switch");
-    assert!(lab.sh("nft list tables").contains("proxyshift"));
+    assert!(lab.sh("nft list tables").contains("ip proxyshift\n"));
     assert_eq!(lab.api.get(SLOT)["spec"]["holderIdentity"], Value::Null);
     plugin(&lab, "uninstall --yes").exits(1).says("still need their agents");
     lab.start_proxy(Proxy::mode("nftables"));
