@@ -30,6 +30,6 @@ pub use node::OwnNode;
 pub use node_state::NodeState;
 pub use rest::{Rest, items};
 pub use service_watch::Viewer;
-pub use slots::{Claim, Holder, Slots};
+pub use slots::{Claim, Holder, Slots, holder};
 pub use split::{Fault, FaultKind, ProxyDaemonSet, Split, UnknownConfig};
 pub use update::{Condition, NodeUpdate};

@@ -113,7 +113,8 @@ impl Slots {
     }
 }
 
-fn holder(lease: &Value) -> Option<&str> {
+/// Who holds this Lease, if anyone does.
+pub fn holder(lease: &Value) -> Option<&str> {
     lease["spec"]["holderIdentity"].as_str().filter(|name| !name.is_empty())
 }
 

@@ -92,9 +92,9 @@ impl Controller {
 
     async fn reconcile(&mut self, all: &[&ProxyRollout], fleet: &mut Fleet<Member>) -> Result<(), Error> {
         let (active, now) = (ProxyRollout::active(all.iter().copied()), Timestamp::now());
+        let takes_over = active.is_some_and(|active| Spec::read(&active.spec).is_ok());
         for other in all.iter().filter(|other| active.is_none_or(|active| other.name() != active.name())) {
             let mut status = other.status();
-            let takes_over = active.is_some_and(|active| Spec::read(&active.spec).is_ok());
             if other.is_complete() && !other.is_superseded() && !takes_over {
                 continue;
             } else if other.is_complete() || other.is_superseded() {

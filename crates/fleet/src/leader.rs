@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use proxyshift_cluster::{Error, Rest};
+use proxyshift_cluster::{Error, Rest, holder};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -81,8 +81,4 @@ impl Leader {
         let missing = Error::Refused { action, code: 404, message, retry_after: Duration::ZERO };
         self.api.get(action, &self.path).await?.ok_or(missing)
     }
-}
-
-fn holder(lease: &Value) -> Option<&str> {
-    lease["spec"]["holderIdentity"].as_str().filter(|name| !name.is_empty())
 }

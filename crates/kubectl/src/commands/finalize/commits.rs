@@ -9,14 +9,13 @@ use serde_json::{Value, json};
 
 use super::{
     restart,
-    settings::{Config, update_strategy},
+    settings::{Config, as_before, taking_every_node},
 };
 use crate::{fleet::Fleet, gitops};
 
 /// The stock DaemonSet takes every node again. Its pods wait beside the second's, and none is restarted.
 pub fn first(stock: &ProxyDaemonSet, config: Option<Config>, mode: Mode, mut page: Page, format: Format) {
-    let mut set = stock.unsplit();
-    set["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
+    let mut set = taking_every_node(stock);
     set["metadata"]["annotations"][Split::FINALIZING] = json!(mode);
     let mut map = stock.config_map.clone();
     if let Some((map, Config { key, text, .. })) = map.as_mut().zip(config) {
@@ -53,9 +52,7 @@ pub async fn second(
         left.is_empty(),
         "these nodes have not been handed back yet: {left}. Wait for the ProxyRollout with `finalize: true`, whose stages must select every node"
     );
-    let mut set = stock.object.clone();
-    set["spec"]["updateStrategy"] = update_strategy(second_map);
-    set["metadata"]["annotations"].as_object_mut().map(|annotations| annotations.remove(Split::FINALIZING));
+    let set = as_before(stock.object.clone(), second_map);
     gitops::print(format, stock.config_map.clone().into_iter().chain([set]));
     let mut page = Page::default();
     page.line(

@@ -100,13 +100,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
             args.parallel
         ),
     );
-    let bare = some_of(
-        fleet
-            .nodes
-            .values()
-            .filter(|node| node.is_linux_host() && !restart::is_guarded(node))
-            .map(Node::name),
-    );
+    let bare = some_of(fleet.nodes.values().filter(|node| !restart::is_guarded(node)).map(Node::name));
     if !bare.is_empty() {
         page.line(WARN, format!("No agent can arm these nodes, so only their rules stay in place: {bare}."));
     }
@@ -134,11 +128,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     }
     // The stock DaemonSet's new pods stay Pending beside the second's, until it adopts those.
     let own = daemon_set(Split::STOCK);
-    let restore = |object| {
-        let mut object = ProxyDaemonSet { object, config_map: None }.unsplit();
-        object["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
-        object
-    };
+    let restore = |object| settings::taking_every_node(&ProxyDaemonSet { object, config_map: None });
     let restored = ProxyDaemonSet { object: update(&api, &own, restore).await?, config_map: None };
     if let Some((_, second)) = &split.second {
         let path = daemon_set(second.name());
@@ -149,15 +139,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     let mut requests = Requests::new(&api, fleet);
     restart::outdated_pods(&mut requests, &restored, args.parallel.into(), args.timeout, format).await?;
 
-    let strategy = settings::update_strategy(map.as_ref());
-    let roll_again = |mut object: Value| {
-        object["spec"]["updateStrategy"] = strategy.clone();
-        object["metadata"]["annotations"]
-            .as_object_mut()
-            .map(|annotations| annotations.remove(Split::FINALIZING));
-        object
-    };
-    update(&api, &own, roll_again).await?;
+    update(&api, &own, |set| settings::as_before(set, map.as_ref())).await?;
     let labelled = Vec::from_iter(Fleet::list(&api, KUBE_PROXY_LABEL).await?.nodes.into_keys());
     patch_nodes(&api, &labelled, &json!({ "metadata": { "labels": { KUBE_PROXY_LABEL: null } } })).await?;
     if let Some(map) = &map {

@@ -60,10 +60,20 @@ pub fn config(split: &Split, stock: &ProxyDaemonSet, mode: Mode) -> anyhow::Resu
     Ok(Some(Config { key, text, notes: merge.taken.iter().map(note).collect() }))
 }
 
-/// The stock DaemonSet's, from before the split.
-pub fn update_strategy(second_map: Option<&Value>) -> Value {
+/// The stock DaemonSet for every node again. Under `OnDelete` that restarts nothing.
+pub fn taking_every_node(stock: &ProxyDaemonSet) -> Value {
+    let mut set = stock.unsplit();
+    set["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
+    set
+}
+
+/// The stock DaemonSet with its update strategy from before the split, and no mark of ours.
+pub fn as_before(mut set: Value, second_map: Option<&Value>) -> Value {
     let saved = second_map.and_then(|map| annotation(map, STRATEGY_ANNOTATION));
-    saved.filter(Value::is_object).unwrap_or(json!({ "type": "RollingUpdate" }))
+    set["spec"]["updateStrategy"] =
+        saved.filter(Value::is_object).unwrap_or(json!({ "type": "RollingUpdate" }));
+    set["metadata"]["annotations"].as_object_mut().map(|annotations| annotations.remove(Split::FINALIZING));
+    set
 }
 
 fn annotation(object: &Value, key: &str) -> Option<Value> {
