@@ -76,6 +76,11 @@ fn a_kubeadm_cluster_moves_and_loses_no_connection() {
     // The emergency rollback, which may lose connections. Then finalize only has a split to undo.
     cluster.kubectl(&format!("label node n2 {LABEL}-")).success();
     shows_modes(&cluster, ["nftables", "nftables"]);
+    // The label shows a mode before its first sync, and a restart is refused until that.
+    let mut checks = 0..;
+    eventually("n2 can be restarted", || {
+        cluster.ask_agent("n2", &format!("check@{}", checks.next().unwrap()))["phase"] == "Succeeded"
+    });
     finalize(&cluster, &original, "nftables");
     // kubeadm's original file still names the old mode.
     cluster.kubeadm_init_addon().success();
