@@ -62,6 +62,15 @@ impl Host {
         Self { place, ..self.clone() }
     }
 
+    /// A place on the same kernel.
+    pub(crate) fn beside(&self, place: Place) -> Self {
+        self.at(if self.in_vm() { Place::Guest(Box::new(place)) } else { place })
+    }
+
+    pub fn in_vm(&self) -> bool {
+        matches!(self.place, Place::Guest(_))
+    }
+
     /// The same host, with this backend first on PATH. The default is [`Backend::Nft`].
     pub fn backend(&self, backend: Backend) -> Self {
         Self { backend, ..self.clone() }

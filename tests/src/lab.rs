@@ -3,7 +3,7 @@ use std::ops::Deref;
 use crate::{
     Api, Host, Kernel, Pod, Sandbox, provision,
     topology::{self, LINKS},
-    world::vm,
+    world::vm::{self, Hardware},
 };
 
 /// A dual-stack node with pods, an outside host and a control plane; kube-proxy is not started yet.
@@ -36,7 +36,9 @@ impl Lab {
     #[track_caller]
     pub fn on(kernel: Kernel) -> Self {
         let programs = provision::node_tools().and_then(|()| provision::kubernetes());
-        let mut sandbox = match programs.and_then(|programs| Sandbox::start(kernel, LINKS.len(), &programs)) {
+        let mut sandbox = match programs.and_then(|programs| {
+            Sandbox::start(kernel, Hardware { links: LINKS.len(), ..Hardware::SMALL }, &programs)
+        }) {
             Ok(sandbox) => sandbox,
             Err(error) => panic!("{error:#}"),
         };

@@ -10,7 +10,12 @@ use anyhow::Result;
 
 use crate::{
     Host, provision,
-    world::{World, protocol::Place, slot, vm},
+    world::{
+        World,
+        protocol::Place,
+        slot,
+        vm::{self, Hardware},
+    },
 };
 
 /// Which kernel the node runs on.
@@ -61,14 +66,14 @@ impl Sandbox {
 
     #[track_caller]
     pub fn on(kernel: Kernel) -> Self {
-        match Self::start(kernel, 0, &[]) {
+        match Self::start(kernel, Hardware::SMALL, &[]) {
             Ok(sandbox) => sandbox,
             Err(error) => panic!("{error:#}"),
         }
     }
 
-    /// `links` is how many network cards a VM gets; `programs` are put on PATH, and need a slot to run.
-    pub(crate) fn start(kernel: Kernel, links: usize, programs: &[PathBuf]) -> Result<Self> {
+    /// `hardware` is for a VM, if one is needed; `programs` are put on PATH, and need a slot to run.
+    pub(crate) fn start(kernel: Kernel, hardware: Hardware, programs: &[PathBuf]) -> Result<Self> {
         provision::node_tools()?;
         let in_vm = kernel == Kernel::Debian || kernel == Kernel::WithIpvs && !provision::host_has_ipvs();
         let slot = (in_vm || !programs.is_empty()).then(slot::take).transpose()?;
@@ -81,17 +86,13 @@ impl Sandbox {
             )?;
         }
         let outer = Host::new(Arc::new(world));
+        outer.ip("link set lo up\n");
         if !in_vm {
-            outer.ip("link set lo up\n");
             return Ok(Self { node: outer });
         }
-        vm::boot(&outer, links)?;
+        vm::boot(&outer, hardware)?;
         let modules = format!("-d {}", outer.path("bin/kernel").display());
-        Ok(Self { node: outer.at(Place::Guest).env("MODPROBE_OPTIONS", modules) })
-    }
-
-    pub fn in_vm(&self) -> bool {
-        self.place == Place::Guest
+        Ok(Self { node: outer.at(Place::Guest(Box::new(Place::Here))).env("MODPROBE_OPTIONS", modules) })
     }
 }
 

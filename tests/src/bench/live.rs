@@ -10,7 +10,7 @@ use super::{
     stage::{Rules, Stage},
 };
 use crate::{
-    Deployment, Proxy, RunningDeployment, Traffic, TrafficReport, eventually, eventually_within, tcp,
+    Deployment, Process, Proxy, RunningDeployment, Traffic, TrafficReport, eventually, eventually_within, tcp,
 };
 
 const DIRECTIONS: [(Rules, &str); 2] = [(Rules::IptablesNft, "nftables"), (Rules::Nftables, "iptables")];
@@ -66,24 +66,46 @@ pub(super) fn rolling(stage: &Stage) {
     stage.api.delete_service("rolling");
 }
 
+/// Prints each change to a table as it comes, which a poll would be too slow for.
+fn monitor_tables(stage: &Stage) -> Process {
+    stage.spawn("nft monitor tables | while read -r line; do echo \"$(date +%s.%N) $line\"; done")
+}
+
+/// When the standby came and went, in Unix time, and whether it served from then on.
+fn standby_changes(monitor: &Process) -> Vec<(f64, bool)> {
+    let change = |line: &str| match Vec::from_iter(line.split(' '))[..] {
+        [time, verb, "table", "ip", "proxyshift", ..] => Some((time.parse().ok()?, verb != "delete")),
+        _ => None,
+    };
+    monitor.stdout().lines().filter_map(change).collect()
+}
+
 pub(super) fn endurance(stage: &Stage) {
     const RATE: u32 = 400;
     let (pods, exec) = (roll(stage), stage.restart_command(Proxy::mode("iptables")));
     serve(stage, Rules::IptablesNft);
-    let (start, mut moves) = (Instant::now(), 0);
+    let (monitor, start, mut moves) = (monitor_tables(stage), Instant::now(), 0);
     let shuttle = || {
         while start.elapsed().as_secs() < u64::from(100_000 / RATE) {
             stage.proxyshift(&format!("migrate --to {} --exec '{exec}'", DIRECTIONS[moves % 2].1)).success();
             moves += 1;
         }
     };
-    let TrafficReport { new, new_failed, .. } =
+    let TrafficReport { new, new_failed, failed_at, .. } =
         stage.under_traffic(new_connections(Deployment::TCP, RATE), shuttle).1;
     println!(
         "{} Services, {moves} handovers, {} pods replaced: {new_failed} of {new} connections failed",
         stage.services,
         pods.delays().len()
     );
+    let changes = standby_changes(&monitor);
+    for time in failed_at.iter().map(Duration::as_secs_f64) {
+        match changes.iter().rfind(|(since, _)| *since <= time) {
+            Some((since, true)) => println!("- one {:.3} s after the standby was written", time - since),
+            Some((since, false)) => println!("- one {:.3} s after the standby had gone", time - since),
+            None => println!("- one before the first standby"),
+        }
+    }
     stage.abandon();
     stage.api.delete_service("rolling");
 }
@@ -127,20 +149,15 @@ pub(super) fn reaction(stage: &Stage, runs: usize) {
     for (from, to) in DIRECTIONS {
         let mut delays = Vec::from_iter((0..runs).map(|_| {
             stage.serve(from);
-            // It prints each line as it comes, which a poll would be too slow for.
-            let monitor = stage.spawn(
-                "nft monitor destroy tables | while read -r line; do echo \"$(date +%s.%N) $line\"; done",
-            );
+            let monitor = monitor_tables(stage);
             stage.proxyshift(&format!("migrate --to {to} --exec '{exec}'")).success();
-            let (metrics, log) = (stage.proxy_metrics().unwrap_or_default(), monitor.stdout());
+            let metrics = stage.proxy_metrics().unwrap_or_default();
             let synced = metrics
                 .lines()
                 .filter(|line| line.starts_with("kubeproxy_sync_proxy_rules_last_timestamp_seconds"));
             let synced = synced.filter_map(|line| line.rsplit(' ').next()?.parse().ok()).fold(0.0, f64::max);
-            let gone = log
-                .lines()
-                .rfind(|line| line.ends_with("ip proxyshift"))
-                .and_then(|line| line.split(' ').next()?.parse::<f64>().ok());
+            let gone =
+                standby_changes(&monitor).into_iter().rfind(|(_, serves)| !serves).map(|(time, _)| time);
             stage.abandon();
             gone.expect("the standby was not seen to go") - synced
         }));

@@ -26,12 +26,13 @@ fn spawn(host: &Host, command: &str) -> Process {
 
 /// Writes kubeadm's file and what it makes from that, and gives the release, such as `v1.34.3`.
 #[track_caller]
-pub(super) fn configure(host: &Host) -> String {
+pub(super) fn configure(host: &Host, mode: &str) -> String {
     let version = host.sh("kubeadm version --output short");
     let release = version.trim().split(['-', '+']).next().unwrap_or_default();
     let config = include_str!("kubeadm.yaml")
         .replace("$RELEASE", release)
         .replace("$ADDRESS", ADDRESS)
+        .replace("$MODE", mode)
         .replace("$DIR", &host.dir().to_string_lossy());
     host.write(Cluster::KUBEADM_CONFIG, config);
     host.sh(&format!(

@@ -19,7 +19,7 @@ copy images/echo "$lab"
 mv "images/echo$lab" images/echo/usr/local/bin/proxyshift-lab
 
 cp "$(command -v kube-proxy)" images/kube-proxy/usr/local/bin
-copy images/kube-proxy /usr/sbin/{nft,xtables-nft-multi} /usr/lib/*/xtables/* /etc/protocols
+copy images/kube-proxy /usr/sbin/{nft,ipset,xtables-nft-multi} /usr/lib/*/xtables/* /etc/protocols
 for name in ip{,6}tables{,-save,-restore}; do
     ln -s xtables-nft-multi "images/kube-proxy/usr/sbin/$name"
 done

@@ -13,7 +13,7 @@ networking: {serviceSubnet: 10.96.0.0/16, podSubnet: 10.244.0.0/16}
 ---
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
-mode: iptables
+mode: $MODE
 oomScoreAdj: 0
 # The size of the conntrack table is machine-wide.
 conntrack: {maxPerCore: 0}

@@ -5,19 +5,24 @@ mod image;
 mod node;
 mod workload;
 
-use std::{fs, ops::Deref, thread};
+use std::{ops::Deref, thread};
 
 use serde_json::Value;
 pub use workload::Workload;
 
-use crate::{Host, Kernel, Output, Sandbox, eventually, provision};
+use crate::{
+    Host, Kernel, Output, Sandbox, eventually, provision,
+    world::{built_program, protocol::Place, vm::Hardware},
+};
 
-/// Nodes `n1` (`pool=canary`) and `n2` (`pool=main`), with kubeadm's kube-proxy DaemonSet in iptables mode.
+/// Nodes `n1` (`pool=canary`) and `n2` (`pool=main`), with kubeadm's kube-proxy DaemonSet.
 ///
 /// Dereferences to the operator's [`Host`], which has the administrator's `$KUBECONFIG`, `$REPO`, and
 /// kubectl, helm, kubeadm and the built binaries on PATH.
 pub struct Cluster {
     operator: Host,
+    /// Where the nodes run: beside the operator, or in the VM.
+    machine: Host,
     nodes: Vec<Host>,
     _sandbox: Sandbox,
 }
@@ -29,21 +34,35 @@ impl Cluster {
     /// The file that the cluster was made from, within [`Host::dir`].
     pub const KUBEADM_CONFIG: &str = "kubeadm.yaml";
 
+    /// In iptables mode.
     #[track_caller]
     #[expect(clippy::new_without_default, reason = "it starts processes")]
     pub fn new() -> Self {
+        Self::start(Kernel::Host, "iptables")
+    }
+
+    /// Unless this kernel has IPVS, both nodes share one VM, and take minutes to start.
+    #[track_caller]
+    pub fn in_ipvs_mode() -> Self {
+        Self::start(Kernel::WithIpvs, "ipvs")
+    }
+
+    #[track_caller]
+    fn start(kernel: Kernel, mode: &str) -> Self {
         let programs = provision::node_tools().and_then(|()| provision::cluster());
-        let sandbox = match programs.and_then(|programs| Sandbox::start(Kernel::Host, 0, &programs)) {
+        let hardware = Hardware { links: 1, cores: 2, gibibytes: 5 };
+        let sandbox = match programs.and_then(|programs| Sandbox::start(kernel, hardware, &programs)) {
             Ok(sandbox) => sandbox,
             Err(error) => panic!("{error:#}"),
         };
-        let outer = sandbox
+        let machine = sandbox
             .env("KUBECONFIG", sandbox.path(control::ADMIN_KUBECONFIG))
             .env("REPO", concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
-        node::connect(&outer);
-        let release = control::configure(&outer);
+        let outer = machine.at(Place::Here);
+        node::connect(&outer, &machine);
+        let release = control::configure(&outer, mode);
         let server = control::start(&outer);
-        let nodes = node::boot(&outer);
+        let nodes = node::boot(&machine);
         let archives = image::build(&outer, &release);
         let imports: Vec<_> = nodes.iter().map(|node| node::import(node, &archives)).collect();
         control::finish(&outer, server);
@@ -52,9 +71,9 @@ impl Cluster {
         }
         nodes.iter().for_each(node::start_kubelet);
 
-        let binary = fs::read_link(outer.path("bin/proxyshift")).expect("the binary under test is linked");
+        let binary = built_program("proxyshift", "PROXYSHIFT_BIN").expect("the binary under test is built");
         let path = format!("{}:{}", outer.search_path(), binary.parent().unwrap_or(&binary).display());
-        let cluster = Self { operator: outer.env("PATH", path), nodes, _sandbox: sandbox };
+        let cluster = Self { operator: outer.env("PATH", path), machine, nodes, _sandbox: sandbox };
         cluster.kubeadm_init_addon().success();
         for (node, pool) in Self::NODES.into_iter().zip(["canary", "main"]) {
             eventually(&format!("{node} has joined"), || {
@@ -64,7 +83,11 @@ impl Cluster {
         cluster.kubectl("wait nodes --all --for condition=Ready --timeout 120s").success();
         for node in Self::NODES {
             eventually(&format!("kube-proxy on {node} has synced"), || {
-                cluster.node(node).try_sh("iptables-save -t nat | grep -q KUBE-SVC-").code == 0
+                cluster
+                    .node(node)
+                    .try_sh("iptables-save -t nat | grep -q KUBE-SVC- || grep -q Masq /proc/net/ip_vs")
+                    .code
+                    == 0
             });
         }
         cluster
@@ -143,6 +166,8 @@ impl Deref for Cluster {
 impl Drop for Cluster {
     /// Adds the pods and their logs to what a failing test shows.
     fn drop(&mut self) {
+        const DROPS: &str =
+            "(conntrack -S; nstat -s | grep -Ei 'drop|err|nor|filter' | xargs) >logs/$NODE_NAME-drops";
         const SCRIPT: &str = r#"
             kubectl get pods --all-namespaces --output wide --request-timeout 5s >logs/pods 2>&1
             for log in nodes/*/log/containers/*.log; do
@@ -151,8 +176,12 @@ impl Drop for Cluster {
             done"#;
         if thread::panicking() {
             // Not `run`: a second panic would end every test.
-            let started = self.start(&["sh", "-c", SCRIPT], "", None);
-            let _ = started.and_then(|(_, mut answers)| answers.next::<Value>());
+            for (host, script) in
+                self.nodes.iter().map(|node| (node, DROPS)).chain([(&self.operator, SCRIPT)])
+            {
+                let started = host.start(&["sh", "-c", script], "", None);
+                let _ = started.and_then(|(_, mut answers)| answers.next::<Value>());
+            }
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::{fs, path::PathBuf};
 
 use super::{Cluster, control};
-use crate::{Host, Process, eventually, topology, world::protocol::Place};
+use crate::{Host, Process, eventually, world::protocol::Place};
 
 /// Each node's name, address and pod range.
 fn plan() -> impl Iterator<Item = (&'static str, String, String)> {
@@ -14,15 +14,19 @@ fn plan() -> impl Iterator<Item = (&'static str, String, String)> {
 }
 
 #[track_caller]
-pub(super) fn connect(outer: &Host) {
+pub(super) fn connect(outer: &Host, machine: &Host) {
     let gateway = control::ADDRESS;
-    outer.ip(&format!("link add br0 up type bridge\naddr add {gateway}/24 dev br0\n"));
+    machine.ip("link add br0 up type bridge\n");
+    if machine.in_vm() {
+        machine.ip("link set eth1 up master br0\n");
+        outer.ip("link set tap1 name br0\nlink set br0 up\n");
+    }
+    outer.ip(&format!("addr add {gateway}/24 dev br0\n"));
     for (name, address, pods) in plan() {
-        outer.ip(&format!(
-            "netns add {name}
-             link add {name} up master br0 type veth peer eth0 netns {name}
-             route add {pods} via {address}\n"
+        machine.ip(&format!(
+            "netns add {name}\nlink add {name} up master br0 type veth peer eth0 netns {name}\n"
         ));
+        outer.ip(&format!("route add {pods} via {address}\n"));
         let mut lines = format!(
             "link set lo up
              link set eth0 up
@@ -32,7 +36,7 @@ pub(super) fn connect(outer: &Host) {
         for (_, address, pods) in plan().filter(|(other, ..)| *other != name) {
             lines += &format!("route add {pods} via {address}\n");
         }
-        let node = topology::host(outer, name);
+        let node = machine.beside(Place::Namespace(name.into()));
         node.ip(&lines);
         node.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv4.icmp_ratelimit=0");
     }
@@ -40,22 +44,28 @@ pub(super) fn connect(outer: &Host) {
 
 /// Starts each node with its containerd. The kubelets wait for [`start_kubelet`].
 #[track_caller]
-pub(super) fn boot(outer: &Host) -> Vec<Host> {
-    outer.write("cgroup.sh", include_str!("cgroup.sh"));
-    outer.write("node.sh", include_str!("node.sh"));
-    let lab = outer.dir().file_name().unwrap_or_default().to_string_lossy();
-    let boot = |(name, address, pods)| {
-        outer.sh(&format!("mkfifo nodes/{name}/start-kubelet"));
+pub(super) fn boot(machine: &Host) -> Vec<Host> {
+    machine.write("cgroup.sh", include_str!("cgroup.sh"));
+    machine.write("node.sh", include_str!("node.sh"));
+    if machine.in_vm() {
+        // No init has handed the controllers down, and containerd cannot keep its layers in a shared directory.
+        machine.sh(r"mount -t cgroup2 cgroup /sys/fs/cgroup
+            sed 's/[^ ]\+/+&/g' /sys/fs/cgroup/cgroup.controllers >/sys/fs/cgroup/cgroup.subtree_control
+            for node in nodes/*; do mount --mkdir -t tmpfs lib $node/lib; done");
+    }
+    let lab = machine.dir().file_name().unwrap_or_default().to_string_lossy();
+    let boot = |(name, address, pods): (&str, _, _)| {
         let command = format!(
             "unshare --mount --uts --ipc --pid --fork bash cgroup.sh {lab}/{name} bash node.sh {name} {address} {pods}"
         );
-        let init = topology::host(outer, name).spawn_program(name, &command.split(' ').collect::<Vec<_>>());
+        let network = machine.beside(Place::Namespace(name.into()));
+        let init = network.spawn_program(name, &command.split(' ').collect::<Vec<_>>());
         let pid = eventually(&format!("{name} has booted"), || {
             assert!(init.is_running(), "{name} did not boot: {}", init.stderr());
-            fs::read_to_string(outer.path(&format!("nodes/{name}/pid"))).ok()?.trim().parse().ok()
+            fs::read_to_string(machine.path(&format!("nodes/{name}/pid"))).ok()?.trim().parse().ok()
         });
         init.detach();
-        outer.at(Place::Node(pid)).env("NODE_NAME", name).env("STATE_DIR", "/var/lib/proxyshift")
+        machine.beside(Place::Node(pid)).env("NODE_NAME", name).env("STATE_DIR", "/var/lib/proxyshift")
     };
     plan().map(boot).collect()
 }
@@ -72,5 +82,5 @@ pub(super) fn import(node: &Host, archives: &[PathBuf]) -> Process {
 
 #[track_caller]
 pub(super) fn start_kubelet(node: &Host) {
-    node.sh("echo >nodes/$NODE_NAME/start-kubelet");
+    node.sh("echo >/run/start-kubelet");
 }

@@ -12,7 +12,7 @@ mkdir -p "$own"/{lib,log} "$cow"/{upper,work,root}
 mount -t overlay root -o "lowerdir=/,upperdir=$cow/upper,workdir=$cow/work" "$root"
 mount --bind "$own/lib" "$root/var/lib"
 mount --bind "$own/log" "$root/var/log"
-mount --mkdir --bind "$lab" "$root$lab"
+mount --mkdir --rbind "$lab" "$root$lab"
 # The view leaves out other file systems, and the lab's programs may be on one.
 for program in "$lab"/bin/*; do
     if [[ -L $program ]]; then dirname "$(readlink "$program")"; fi
@@ -88,9 +88,10 @@ END
 cp "$own/kubelet.conf" /etc/kubernetes/kubelet.conf
 
 containerd --config /etc/containerd.toml &>"$lab/logs/$name-containerd.log" &
+mkfifo /run/start-kubelet
 echo "$pid" >"$own/pid"
 # Not before the images are there: a failed pull is tried again only after a pause.
-read -r _ <"$own/start-kubelet"
+read -r _ </run/start-kubelet
 kubelet --config=/var/lib/kubelet.yaml --kubeconfig=/etc/kubernetes/kubelet.conf --node-ip="$address" \
     &>"$lab/logs/$name-kubelet.log" &
 wait

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::Cluster;
-use crate::{Host, eventually, tcp, topology};
+use crate::{Host, eventually, tcp, world::protocol::Place};
 
 /// On each node an echo pod and a client pod. The Service `echo` has both echo pods, at the addresses of
 /// [`crate::Traffic::probe`].
@@ -23,8 +23,9 @@ impl Cluster {
 
         let clients = Self::NODES.map(|node| {
             let name = format!("client-{node}");
-            self.sh(&format!("ip netns attach {name} $(pgrep --full '^proxyshift-lab echo {name} ')"));
-            let client = topology::host(self, &name);
+            self.machine
+                .sh(&format!("ip netns attach {name} $(pgrep --full '^proxyshift-lab echo {name} ')"));
+            let client = self.machine.beside(Place::Namespace(name.clone()));
             for backend in Self::NODES.map(|node| format!("echo-{node}")) {
                 eventually(&format!("{name} reaches {backend}"), || {
                     client.ask(tcp("10.96.0.100:80")).backend() == Some(&backend)

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
+use socket2::{Domain, Socket, Type};
 
 use super::{ONCE, READY, STREAM, Traffic, TrafficReport, ask::any_address};
 
@@ -67,14 +68,14 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
         loop {
             scope.spawn(move || {
                 let began = UNIX_EPOCH.elapsed().unwrap_or_default();
-                let failed = Connection::open(traffic.tcp, traffic.deadline, Habit::Idle)
-                    .inspect_err(|error| {
-                        eprintln!("a connection begun at Unix time {began:.3?} failed: {error}")
-                    })
-                    .is_err();
+                let failure = Connection::open(traffic.tcp, traffic.deadline, Habit::Idle).err();
                 let mut report = run.report();
                 report.new += 1;
-                report.new_failed += u32::from(failed);
+                if let Some(error) = failure {
+                    eprintln!("a connection begun at Unix time {began:.3?} failed: {error:#}");
+                    report.new_failed += 1;
+                    report.failed_at.push(began);
+                }
             });
             due += interval;
             sleep(due.saturating_duration_since(Instant::now()));
@@ -95,7 +96,16 @@ struct Connection {
 
 impl Connection {
     fn open(to: SocketAddr, deadline: Duration, habit: Habit) -> Result<Self> {
-        let mut stream = TcpStream::connect_timeout(&to, deadline)?;
+        let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
+        socket.connect_timeout(&to.into(), deadline).with_context(|| {
+            let port = socket.local_addr().ok().and_then(|own| own.as_socket()).map_or(0, |own| own.port());
+            // A rejection that comes back within the call to connect is only noted, and looks like a loss.
+            match socket.take_error() {
+                Ok(Some(noted)) => format!("from port {port}, after ICMP said \"{noted}\""),
+                _ => format!("from port {port}"),
+            }
+        })?;
+        let mut stream = TcpStream::from(socket);
         stream.set_read_timeout(Some(SILENCE))?;
         stream.write_all(if matches!(habit, Habit::Busy | Habit::Idle) { ONCE } else { STREAM })?;
         if habit == Habit::HalfClosed {

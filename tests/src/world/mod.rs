@@ -132,7 +132,7 @@ impl Answers {
 }
 
 /// The program that `variable` names, else the one that cargo built beside this executable.
-fn built_program(name: &str, variable: &str) -> Result<PathBuf> {
+pub fn built_program(name: &str, variable: &str) -> Result<PathBuf> {
     if let Some(path) = env::var_os(variable) {
         return fs::canonicalize(&path).with_context(|| format!("{variable}={}", path.display()));
     }

@@ -19,8 +19,8 @@ pub enum Place {
     Namespace(String),
     /// All that a cluster's node sees, by the id of its first process.
     Node(i32),
-    /// The VM.
-    Guest,
+    /// A place inside the VM.
+    Guest(Box<Place>),
 }
 
 #[derive(Serialize, Deserialize)]

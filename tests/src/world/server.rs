@@ -86,9 +86,9 @@ fn perform(Request { place, call }: Request, stream: &mut impl Write) -> Result<
         Place::Here => {}
         Place::Namespace(name) => enter(&name)?,
         Place::Node(pid) => enter_node(pid, matches!(call, Call::Start(_)))?,
-        Place::Guest => {
+        Place::Guest(place) => {
             let mut guest = TcpStream::connect_timeout(&GUEST, Duration::from_secs(60)).context("no VM")?;
-            send(&mut guest, &Request { place: Place::Here, call })?;
+            send(&mut guest, &Request { place: *place, call })?;
             io::copy(&mut guest, stream)?;
             return Ok(());
         }

@@ -7,9 +7,20 @@ use crate::{
     provision::{Cache, GuestKernel},
 };
 
-/// Boots the VM from `outer`, the world's own namespace. Each of `links` is left there as `tapN`, counted
-/// from 1, and is `ethN` in the guest.
-pub fn boot(outer: &Host, links: usize) -> Result<()> {
+#[derive(Clone, Copy)]
+pub struct Hardware {
+    /// Each is `tapN` outside, counted from 1, and `ethN` in the guest.
+    pub links: usize,
+    pub cores: u32,
+    pub gibibytes: u32,
+}
+
+impl Hardware {
+    pub const SMALL: Self = Self { links: 0, cores: 1, gibibytes: 2 };
+}
+
+/// Boots the VM from `outer`, the world's own namespace.
+pub fn boot(outer: &Host, Hardware { links, cores, gibibytes }: Hardware) -> Result<()> {
     let kernel = GuestKernel::provide(&Cache::open()?)?;
     symlink(&kernel.root, outer.path("bin/kernel"))?;
     let taps: String = (0..=links).map(|n| format!("tuntap add tap{n} mode tap\n")).collect();
@@ -17,7 +28,7 @@ pub fn boot(outer: &Host, links: usize) -> Result<()> {
 
     let dir = outer.dir().display();
     let options = format!(
-        "qemu-system-x86_64 -accel tcg -cpu Westmere -m 2048 -nodefaults -display none -serial stdio
+        "qemu-system-x86_64 -accel tcg -cpu Westmere -smp {cores} -m {gibibytes}G -nodefaults -display none -serial stdio
          -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
          -virtfs local,path={dir},mount_tag=lab,security_model=none"
     );
@@ -51,7 +62,7 @@ pub fn boot(outer: &Host, links: usize) -> Result<()> {
 
 /// Resets the VM with no shutdown, and waits until it is back.
 pub fn reset(guest: &Host) {
-    assert!(guest.place == super::protocol::Place::Guest, "only a VM can be reset");
+    assert!(guest.in_vm(), "only a VM can be reset");
     let boots = || {
         let logs = fs::read_dir(guest.path("logs")).into_iter().flatten().flatten().map(|entry| entry.path());
         let consoles = logs.filter(|path| path.to_string_lossy().ends_with("-vm.out")).flat_map(fs::read);

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use proxyshift_lab::{
-    Host, Lab, NODE_NAME, Process, Proxy, Service, Traffic, eventually, eventually_within, provision,
-};
+use proxyshift_lab::{Host, Lab, NODE_NAME, Process, Proxy, Service, eventually, provision};
 use serde_json::{Value, json};
 
 use crate::agent_support::*;
@@ -140,35 +138,4 @@ fn a_rollout_heeds_its_window_gate_and_waivers_and_outlives_its_leader() {
     denied("-n kube-system get secrets", "forbidden");
     std::thread::sleep(Duration::from_secs(6));
     assert_eq!(versions(), at_rest);
-}
-
-#[test]
-#[ignore = "needs root: cargo lab test --long"]
-fn long_a_rollout_takes_a_node_out_of_ipvs_and_back() {
-    let lab = Lab::with_ipvs();
-    lab.api.create([Service::probe()]);
-    let proxy = || Proxy::mode("ipvs").config("nodePortAddresses: [primary]");
-    lab.start_proxy(proxy());
-    let _agent = start(&deploy(&lab), &format!("--exec '{}'", lab.restart_command(proxy())));
-    eventually("the agent has checked", || {
-        condition(&lab, "NFTablesMigrationBlocked")["reason"] == "MigrationReady"
-    });
-    let _controller = controller(&account(&lab), "only");
-    let traffic = lab.client.traffic(Traffic {
-        new_per_second: 2,
-        deadline: Duration::from_secs(10),
-        ..Traffic::probe()
-    });
-    lab.api.post(ROLLOUTS, rollout("a", json!({"target": {"mode": "nftables"}})));
-    for (is_back, mode) in [(false, "nftables"), (true, "ipvs")] {
-        lab.api.patch(&format!("{ROLLOUTS}/a"), json!({"spec": {"rollBack": is_back}}));
-        eventually_within(Duration::from_secs(900), "the rollout has ended", || {
-            let status = lab.api.get(&format!("{ROLLOUTS}/a"))["status"].take();
-            assert!(status["phase"] != "NodesFailed", "{status:#}");
-            status["phase"] == "Complete" && mode_label(&lab) == mode
-        });
-    }
-    let report = traffic.stop();
-    println!("{report:?}");
-    assert!(report.new > 0 && report.new_failed == 0 && report.broken == 0, "{report:?}");
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, time::Duration};
 
-use proxyshift_lab::{Cluster, Traffic, eventually, eventually_within};
+use proxyshift_lab::{Cluster, RunningTraffic, Traffic, eventually, eventually_within};
 use serde_json::{Value, json};
 
 const EXAMPLE: &str = include_str!("../../../deploy/gitops/rollout.yaml");
@@ -24,7 +24,24 @@ struct Repository<'a> {
     rollout: Value,
 }
 
-impl Repository<'_> {
+impl<'a> Repository<'a> {
+    /// Installs the chart, and commits kube-proxy's ConfigMap and DaemonSet, which it also gives.
+    fn adopt(cluster: &'a Cluster) -> (Self, [Value; 2]) {
+        cluster.sh(r#"helm install proxyshift "$REPO/deploy/chart" -n proxyshift --create-namespace --set soak=1s --wait; mkdir repo"#);
+        cluster.spawn(SELF_HEAL).detach();
+        let repo =
+            Repository { cluster, rollout: serde_saphyr::from_str(&EXAMPLE.replace("1h", "2s")).unwrap() };
+        let stock = ["configmap", "daemonset"].map(|kind| {
+            let mut object = cluster.get(&format!("-n kube-system {kind} kube-proxy"));
+            object["metadata"] =
+                json!({"name": "kube-proxy", "namespace": "kube-system", "labels": object["metadata"]["labels"]});
+            object.as_object_mut().unwrap().remove("status");
+            object
+        });
+        repo.commit(&stock, "");
+        (repo, stock)
+    }
+
     /// Returns once it has been applied.
     #[track_caller]
     fn commit(&self, objects: &[Value], removed: &str) {
@@ -54,7 +71,7 @@ impl Repository<'_> {
 
     #[track_caller]
     fn reaches(&self, phase: &str, modes: [&str; 2]) {
-        eventually_within(Duration::from_secs(300), &format!("the rollout is {phase}"), || {
+        eventually_within(Duration::from_secs(900), &format!("the rollout is {phase}"), || {
             let Value::Object(object) = self.cluster.get("proxyrollout to-nftables") else { return false };
             let status = &object["status"];
             assert!(status["phase"] != "NodesFailed", "{status:#}");
@@ -77,20 +94,7 @@ fn proxy_pods(cluster: &Cluster) -> Vec<String> {
 fn commits_alone_move_a_cluster_there_and_back_and_lose_nothing() {
     let cluster = Cluster::new();
     let traffic = cluster.workload().clients.map(|client| client.traffic(Traffic::probe()));
-    cluster.sh(r#"helm install proxyshift "$REPO/deploy/chart" -n proxyshift --create-namespace --set soak=1s --wait; mkdir repo"#);
-    let _self_heal = cluster.spawn(SELF_HEAL);
-    let mut repo = Repository {
-        cluster: &cluster,
-        rollout: serde_saphyr::from_str(&EXAMPLE.replace("1h", "2s")).unwrap(),
-    };
-    let stock = ["configmap", "daemonset"].map(|kind| {
-        let mut object = cluster.get(&format!("-n kube-system {kind} kube-proxy"));
-        object["metadata"] =
-            json!({"name": "kube-proxy", "namespace": "kube-system", "labels": object["metadata"]["labels"]});
-        object.as_object_mut().unwrap().remove("status");
-        object
-    });
-    repo.commit(&stock, "");
+    let (mut repo, stock) = Repository::adopt(&cluster);
     cluster
         .kubectl("proxyshift prepare --yes")
         .exits(1)
@@ -148,9 +152,46 @@ fn commits_alone_move_a_cluster_there_and_back_and_lose_nothing() {
     let is_verbose = |node| cluster.node(node).try_sh("pgrep -f '^[^ ]*/kube-proxy .*--v=2'").code == 0;
     assert_eq!(Cluster::NODES.map(is_verbose), [true, false]);
 
-    for report in traffic.map(|traffic| traffic.stop()) {
+    assert_lost_nothing(traffic, 16);
+}
+
+#[track_caller]
+fn assert_lost_nothing(traffic: [RunningTraffic; 2], lasting: u32) {
+    for report in traffic.map(RunningTraffic::stop) {
         println!("{report:?}");
-        assert!(report.new > 0 && report.established == 16, "{report:?}");
+        assert!(report.new > 0 && report.established == lasting, "{report:?}");
         assert!(report.new_failed == 0 && report.broken == 0, "{report:?}");
     }
+}
+
+#[test]
+#[ignore = "needs root: cargo lab test --long"]
+fn long_commits_alone_take_a_cluster_out_of_ipvs_and_lose_nothing() {
+    let cluster = Cluster::in_ipvs_mode();
+    // As much as emulated nodes can bear.
+    let light = Traffic {
+        new_per_second: 2,
+        busy: 2,
+        idle: 2,
+        deadline: Duration::from_secs(15),
+        ..Traffic::probe()
+    };
+    let traffic = cluster.workload().clients.map(|client| client.traffic(light));
+    let (mut repo, _) = Repository::adopt(&cluster);
+    repo.commit(&repo.printed("prepare"), "");
+    repo.set("paused", json!(false));
+    repo.reaches("AwaitingApproval", ["nftables", "ipvs"]);
+    repo.set("rollBack", json!(true));
+    repo.reaches("Complete", ["ipvs", "ipvs"]);
+    repo.rollout["spec"]["approved"] = json!(["canary"]);
+    repo.set("rollBack", json!(false));
+    repo.reaches("Complete", ["nftables", "nftables"]);
+    for node in Cluster::NODES {
+        let left = cluster.node(node).sh("cat /proc/net/ip_vs; ip -o link; ipset list -n; nft list tables");
+        assert!(
+            ["Masq", "kube-ipvs0", "KUBE-", "proxyshift"].iter().all(|trace| !left.contains(trace)),
+            "{left}"
+        );
+    }
+    assert_lost_nothing(traffic, 4);
 }
