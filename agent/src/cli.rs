@@ -5,11 +5,12 @@ use proxyshift_driver::Host;
 use proxyshift_handover::{Failure, FaultKind};
 use proxyshift_kube_proxy::Finder;
 use proxyshift_state::StateDir;
-use proxyshift_terminal::{Exit, Format};
+use proxyshift_terminal::{Exit, Format, Page, explain, progress};
 
 use crate::{
     commands::{
-        check, cleanup, controller, echo, explain, inspect, migrate, rehearse, restore, routes, verify,
+        bundle, check, cleanup, controller, echo, history, inspect, migrate, rehearse, restore, routes,
+        verify,
     },
     daemon, guarding,
     switching::Switching,
@@ -20,6 +21,7 @@ Examples:
   proxyshift inspect              what is on this node, and whose it is
   proxyshift check                whether it can move to nftables mode
   proxyshift migrate              move it, without losing a connection
+  proxyshift history              what was done here, and how it ended
   proxyshift cleanup              what an earlier mode left behind
   proxyshift cleanup --apply      remove it
   proxyshift restore              put it back
@@ -83,7 +85,7 @@ enum Command {
     /// Make the move in a copy of this node's network, and show what becomes of each flow. Changes nothing
     #[command(after_help = rehearse::EXAMPLES)]
     Rehearse(rehearse::Args),
-    /// Say why a finding exists
+    /// Say what a finding means, why it matters, and what to do
     #[command(after_help = "Example:\n  proxyshift explain forward-policy")]
     Explain(explain::Args),
     /// Preview, or remove, what an earlier mode left behind
@@ -107,6 +109,17 @@ enum Command {
     /// Hold the live rules against the API and the last handover, and send real traffic through them
     #[command(after_help = verify::EXAMPLES)]
     Verify(verify::Args),
+    /// Show every move, cleanup and turn-back on this node: who asked, the steps, and how it ended
+    History,
+    /// Write one archive for a bug report, with no token or key in it. Changes nothing
+    #[command(after_help = bundle::EXAMPLES)]
+    Bundle(bundle::Args),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(proxyshift completion bash)")]
+    Completion {
+        #[arg(value_enum, ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Answer verify's probes. The echo pods run this
     #[command(hide = true)]
     Echo(echo::Args),
@@ -135,7 +148,15 @@ impl Cli {
             Command::Routes => routes::run(&host, format),
             Command::Check(args) => check::run(&host, &args, format),
             Command::Rehearse(args) => rehearse::run(&host, &args, format),
-            Command::Explain(args) => explain::run(&args, format),
+            Command::Explain(args) => Ok(explain::run(&args, format)),
+            Command::History => history::run(&host, format),
+            Command::Bundle(args) => bundle::run(&host, &args, format),
+            Command::Completion { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "proxyshift", &mut script);
+                Page::verbatim(String::from_utf8_lossy(&script).into()).show();
+                Ok(Exit::Done)
+            }
             Command::Cleanup(args) => cleanup::run(&host, args, format),
             Command::Restore(args) => restore::run(&host, &args, format),
             Command::Migrate(args) => migrate::migrate(&host, &args, format),
@@ -148,6 +169,7 @@ impl Cli {
             Command::Echo(args) => echo::run(args),
             Command::Agent(args) => daemon::run(host, args).map(|()| Exit::Done),
         };
+        progress::clear();
         result.unwrap_or_else(|error| {
             format.error("proxyshift", &error);
             let is_unchecked = matches!(error.downcast_ref(), Some(proxyshift_cleanup::Error::Unchecked(_)))

@@ -1,4 +1,4 @@
-//! Starts the guard, which minds a standby once the process that ran its handover has gone.
+//! Runs a handover with its guard, which minds a standby once the process that ran its handover has gone.
 
 use std::{
     os::unix::process::CommandExt,
@@ -9,7 +9,8 @@ use std::{
 
 use proxyshift_cluster::Server;
 use proxyshift_driver::{ApiAccess, Handover, Host, guard};
-use proxyshift_handover::{Event, Failure, Options, Outcome, Request};
+use proxyshift_handover::{Event, Failure, Options, Outcome, Request, Timing};
+use proxyshift_model::{HistoryEntry, Stage, TimedStep};
 use proxyshift_terminal::Exit;
 
 #[derive(clap::Args, Debug)]
@@ -28,13 +29,50 @@ pub fn stand(host: Host, Args { timeout_ms, standalone, api_server }: Args) -> a
     Ok(Exit::Done)
 }
 
+/// Runs a handover, and puts it in the node's history.
+pub fn run(
+    handover: Handover<'_>,
+    request: Request,
+    options: Options,
+    asked_by: &str,
+) -> Result<Outcome, Failure> {
+    let action = match request {
+        _ if options.dry_run => return handover.run(request, options),
+        Request::Migrate(_) => "migrate",
+        Request::Restart => "restart",
+        Request::Rollback => "rollback",
+        Request::Abort { .. } => "abort",
+        Request::Settle | Request::Guard => "recover",
+    };
+    handover.host.record(handover.lock, action, asked_by, |entry| {
+        entry.waived = options.waived.clone();
+        let result = run_guarded(handover, request, options);
+        match &result {
+            Ok(outcome) => note(entry, outcome),
+            Err(failure) => entry.end(failure.phase(), &failure.to_string()),
+        }
+        result
+    })
+}
+
+fn note(entry: &mut HistoryEntry, Outcome { phase, message, report }: &Outcome) {
+    entry.end(*phase, message);
+    let Some(report) = report else { return };
+    let timed = |one: &Timing| TimedStep {
+        step: Stage::Handover(one.step),
+        seconds: one.took.as_millis() as f64 / 1e3,
+        ok: one.ok,
+    };
+    (entry.modes, entry.steps) = (Some([report.from, report.to]), report.steps.iter().map(timed).collect());
+    entry.rehearsed = report.preflight.as_ref().and_then(|preflight| preflight.rehearsed);
+    entry.traffic = report.traffic.as_ref().map(ToString::to_string);
+}
+
 /// Takes the handover from any guard, and leaves it to a new one.
-pub fn run(handover: Handover<'_>, request: Request, options: Options) -> Result<Outcome, Failure> {
-    let owner = (!options.dry_run).then(|| -> anyhow::Result<_> {
-        let owner = guard::take_over(&handover.host.state)?;
-        start(handover.host, options.timeout).map(|()| owner)
-    });
-    if let Some(Err(error)) = &owner {
+fn run_guarded(handover: Handover<'_>, request: Request, options: Options) -> Result<Outcome, Failure> {
+    let owner = guard::take_over(&handover.host.state).map_err(anyhow::Error::from);
+    let owner = owner.and_then(|owner| start(handover.host, options.timeout).map(|()| owner));
+    if let Err(error) = &owner {
         (handover.on_event)(Event::Notice(format!(
             "Caution: nothing would mind the standby after a crash ({error})."
         )));

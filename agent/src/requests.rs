@@ -20,6 +20,7 @@ const KEPT_SHOWN: usize = 8;
 pub struct Context<'a> {
     pub host: &'a Host,
     pub waivers: &'a Waivers,
+    pub asked_by: &'a str,
     /// Bytes of JSON that the outcome's message and summary can share.
     pub room: usize,
 }
@@ -51,8 +52,8 @@ pub fn run(context: &Context<'_>, request: &Request) -> Try {
             message: cleanup::previewed(&plan),
             summary: summary(&plan),
         }),
-        Action::Cleanup => cleaner.apply(&host.lock_for_cleanup()?, &selection).map(|done| cleaned(&done)),
-        Action::Restore => cleaner.restore(&host.lock_for_cleanup()?, None).map(|done| Outcome {
+        Action::Cleanup => cleanup::apply(host, &selection, context.asked_by).map(|done| cleaned(&done)),
+        Action::Restore => restore::apply(host, None, context.asked_by).map(|done| Outcome {
             phase: Phase::Succeeded,
             message: restore::restored(&done),
             summary: json!({ "backup": done.backup, "restored": done.restored }),
@@ -65,8 +66,7 @@ pub fn run(context: &Context<'_>, request: &Request) -> Try {
     Try::Done(match result {
         Ok(outcome) => outcome,
         Err(Error::State(proxyshift_state::Error::Busy(_))) => return Try::Busy,
-        Err(error @ (Error::Refused(_) | Error::Unchecked(_))) => ended(Phase::Blocked, error.to_string()),
-        Err(error) => ended(Phase::Failed, error.to_string()),
+        Err(error) => ended(cleanup::phase_after(&error), error.to_string()),
     })
 }
 
@@ -78,8 +78,7 @@ fn cleaned(done: &Cleanup) -> Outcome {
     let mut summary = summary(&done.plan);
     summary["backup"] = json!(done.backup);
     summary["conntrack_deleted"] = json!(done.conntrack_deleted);
-    let phase = if done.plan.keep.is_empty() { Phase::Succeeded } else { Phase::Blocked };
-    Outcome { phase, message: cleanup::applied(done), summary }
+    Outcome { phase: cleanup::phase(done), message: cleanup::applied(done), summary }
 }
 
 fn summary(plan: &Plan) -> Value {

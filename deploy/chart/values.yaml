@@ -34,6 +34,14 @@ resources:
 priorityClassName: system-node-critical
 nodeSelector:
   kubernetes.io/os: linux
+# Keeps off the nodes that run no DaemonSet or no kube-proxy.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate, auto]}
+            - {key: type, operator: NotIn, values: [virtual-kubelet]}
 tolerations:
   - operator: Exists
 

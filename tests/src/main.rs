@@ -66,6 +66,7 @@ fn setup(older: bool) -> Result<()> {
     provision::node_tools()?;
     provision::cluster()?;
     provision::prometheus()?;
+    provision::browser()?;
     if !provision::host_has_ipvs() {
         provision::vm()?;
     }

@@ -1,10 +1,10 @@
-use proxyshift_cleanup::{Cleanup, Plan, Selection};
+use proxyshift_cleanup::{Cleanup, Error, Plan, Selection};
 use proxyshift_driver::Host;
-use proxyshift_model::{Mode, counted};
+use proxyshift_model::{Mode, Phase, counted};
 use proxyshift_terminal::{Exit, Format, GOOD, HEADING, PLAIN, Page, WARN};
 use serde_json::{Value, json};
 
-use super::{Exclusions, listed};
+use super::{Exclusions, history, listed};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -38,10 +38,12 @@ pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
         without_proxy: true,
         behind_standby: false,
     };
-    let done = host.with_cleaner(|cleaner| match args.apply {
-        true => cleaner.apply(&host.lock_for_cleanup()?, &selection),
-        false => cleaner.plan(&selection).map(|plan| Cleanup { plan, ..Cleanup::default() }),
-    })?;
+    let done = match args.apply {
+        true => apply(host, &selection, &history::user())?,
+        false => {
+            Cleanup { plan: host.with_cleaner(|cleaner| cleaner.plan(&selection))?, ..Cleanup::default() }
+        }
+    };
     let plan = &done.plan;
     let json = || {
         json!({
@@ -69,6 +71,26 @@ pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
         }
     });
     Ok(if plan.keep.is_empty() { Exit::Done } else { Exit::NotDone })
+}
+
+pub fn apply(host: &Host, selection: &Selection, asked_by: &str) -> Result<Cleanup, Error> {
+    let lock = host.lock_for_cleanup()?;
+    host.record(&lock, "cleanup", asked_by, |entry| {
+        let result = host.with_cleaner(|cleaner| cleaner.apply(&lock, selection));
+        match &result {
+            Ok(done) => entry.end(phase(done), &applied(done)),
+            Err(error) => entry.end(phase_after(error), &error.to_string()),
+        }
+        result
+    })
+}
+
+pub fn phase(done: &Cleanup) -> Phase {
+    if done.plan.keep.is_empty() { Phase::Succeeded } else { Phase::Blocked }
+}
+
+pub fn phase_after(error: &Error) -> Phase {
+    if matches!(error, Error::Refused(_) | Error::Unchecked(_)) { Phase::Blocked } else { Phase::Failed }
 }
 
 fn describe(page: &mut Page, plan: &Plan, heading: &str, every_object: bool) {

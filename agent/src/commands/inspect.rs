@@ -40,7 +40,7 @@ fn residue_totals(assessment: &Assessment) -> (usize, usize) {
     (assessment.residue().count(), assessment.residue().filter(|owned| owned.catching).count())
 }
 
-fn to_json(observation: &Observation, assessment: &Assessment) -> Value {
+pub fn to_json(observation: &Observation, assessment: &Assessment) -> Value {
     let (snapshot, proxy) = (&assessment.snapshot, observation.proxy());
     let (total, catching) = residue_totals(assessment);
     let holding = |holding: &Holding| {

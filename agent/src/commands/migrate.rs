@@ -12,9 +12,9 @@ use std::{
 use anyhow::{bail, ensure};
 use proxyshift_driver::{Handover, Host, pending, request_abort};
 use proxyshift_handover::{Event, Options, Outcome, Report, Request, Soak};
-use proxyshift_model::{Mode, Phase, ProbeResult, SignalVerdict, Step, counted};
+use proxyshift_model::{Mode, Phase, Severity, Signal, SignalVerdict, Step, counted};
 use proxyshift_state::Lock;
-use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN};
+use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN, progress};
 use serde_json::json;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
@@ -22,7 +22,10 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
-use super::check::{self, Waivers};
+use super::{
+    check::{self, Waivers},
+    history,
+};
 use crate::{guarding, soaking::Soaking, switching::Switching};
 
 pub const EXAMPLES: &str = r#"Ctrl-C turns back safely. After a crash, run the same command again, or abort.
@@ -38,6 +41,11 @@ pub const RESTART_EXAMPLES: &str = r#"If the new kube-proxy fails, the command r
 Examples:
   proxyshift restart                        arm the node, then wait for someone to restart kube-proxy
   proxyshift restart --exec 'systemctl restart kube-proxy'"#;
+
+const STOPPING: &str =
+    "Stopping safely: the node goes back, unless the new rules serve already. Ctrl-C again leaves at once.";
+const STOPPED: &str =
+    "Left unfinished. Any standby goes on serving: run the same command to go on, or `proxyshift abort`.";
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -153,25 +161,42 @@ fn run(
     let (abort, mut signals) = (Arc::new(AtomicBool::new(false)), Signals::new([SIGINT, SIGTERM, SIGHUP])?);
     let interrupted = abort.clone();
     thread::Builder::new().spawn(move || {
-        if signals.forever().any(|signal| interrupted.swap(true, Ordering::Relaxed) && signal == SIGINT) {
-            proxyshift_carry_over::hold_no_more();
-            let _ = emulate_default_handler(SIGINT);
+        for signal in signals.forever() {
+            if !interrupted.swap(true, Ordering::Relaxed) {
+                format.say(WARN, STOPPING);
+            } else if signal == SIGINT {
+                proxyshift_carry_over::hold_no_more();
+                progress::clear();
+                format.say(WARN, STOPPED);
+                let _ = emulate_default_handler(SIGINT);
+            }
         }
     })?;
     let (command, targets, on_event) =
         (switching.exec.as_deref(), &switching.targets.urls, &|event| show(event, format));
     let handover = Handover { host, lock, command, targets, abort: &abort, on_event };
-    Ok(guarding::run(handover, request, Options { timeout: switching.timeout, ..options })?)
+    let result =
+        guarding::run(handover, request, Options { timeout: switching.timeout, ..options }, &history::user());
+    progress::clear();
+    Ok(result?)
 }
 
 fn show(event: Event, format: Format) {
     let mut page = Page::default();
     match event {
-        Event::Began { .. } => return,
+        Event::Began { step, is_turning_back, .. } => {
+            let text = format!("{}{}", if is_turning_back { "Going back: " } else { "" }, step.title());
+            return progress::show(format, step as usize, Step::Soak as usize + 1, &text);
+        }
         Event::Ended(timing) => {
             page.line(
                 if timing.ok { PLAIN } else { BAD },
-                format!("{:<8} {:>6.2} s   {}", timing.step, timing.took.as_secs_f64(), timing.detail),
+                format!(
+                    "{:<27} {:>6.2} s   {}",
+                    timing.step.title(),
+                    timing.took.as_secs_f64(),
+                    timing.detail
+                ),
             );
         }
         Event::Notice(text) | Event::Armed { instructions: text, .. } => page.line(WARN, text),
@@ -186,57 +211,40 @@ fn describe(page: &mut Page, report: &Report, planned: &[Step]) {
     }
     page.gap();
     if !planned.is_empty() {
-        page.table(
-            ["STEP", "WOULD"],
-            planned.iter().map(|step| (PLAIN, [step.to_string(), step.purpose(report.from, report.to)])),
-        );
+        page.line(PLAIN, "It would:");
+        planned
+            .iter()
+            .for_each(|step| page.line(PLAIN, format!("  - {}", step.purpose(report.from, report.to))));
         page.gap();
     }
-    if let (Phase::Succeeded, Some(after)) = (report.phase, report.frontends_after) {
-        let rows = [
-            ["mode".to_owned(), report.from.to_string(), report.to.to_string()],
-            ["frontends".to_owned(), report.frontends_before.to_string(), after.to_string()],
-        ];
-        let probes = (!report.probes_after.is_empty()).then(|| {
-            [
-                "probes".to_owned(),
-                ProbeResult::tally(&report.probes_before),
-                ProbeResult::tally(&report.probes_after),
-            ]
-        });
-        page.table(["", "BEFORE", "AFTER"], rows.into_iter().chain(probes).map(|row| (PLAIN, row)));
-        page.gap();
-    }
-    if !report.signals.is_empty() {
-        let rows = report.signals.iter().map(|signal| {
-            let style = if signal.verdict == SignalVerdict::Regressed { BAD } else { PLAIN };
-            (
-                style,
-                [
-                    signal.name.to_owned(),
-                    signal.before.clone(),
-                    signal.after.clone(),
-                    signal.verdict.to_string(),
-                ],
-            )
+    // Figures are worth a table where they were asked for, or tell of harm.
+    let has_soaked = report.steps.iter().any(|timing| timing.step == Step::Soak);
+    let is_shown = |signal: &&Signal| {
+        signal.verdict == SignalVerdict::Regressed || (has_soaked && signal.verdict == SignalVerdict::Pass)
+    };
+    if report.signals.iter().any(|signal| is_shown(&signal)) {
+        let rows = report.signals.iter().filter(is_shown).map(|Signal { name, before, after, verdict }| {
+            let style = if *verdict == SignalVerdict::Regressed { BAD } else { PLAIN };
+            (style, [name.to_string(), before.clone(), after.clone(), verdict.to_string()])
         });
         page.table(["SIGNAL", "BEFORE", "AFTER", "VERDICT"], rows);
         page.gap();
     }
+    let unjudged =
+        report.signals.iter().filter(|signal| has_soaked && signal.verdict == SignalVerdict::NotEnoughData);
+    let unjudged = Vec::from_iter(unjudged.map(|signal| signal.name)).join(", ");
+    let has_watched = report.steps.iter().any(|timing| timing.step == Step::Watch);
     let parity = report.parity.iter().flat_map(|parity| parity.failures.iter().chain(&parity.warnings));
     parity.for_each(|line| page.line(WARN, format!("Parity: {line}")));
     report.kept.iter().for_each(|line| page.line(WARN, format!("Kept: {line}")));
     let facts = [
-        report.parity.as_ref().map(|parity| match report.probes_after.is_empty() {
-            true => format!("Parity, with no traffic probes: {parity}."),
-            false => format!("Parity: {parity}."),
-        }),
-        report.traffic.as_ref().filter(|_| report.phase == Phase::Succeeded).map(|traffic| format!("Real traffic: {traffic}.")),
-        report.first_sync_seconds.map(|seconds| format!("From the old kube-proxy's end to the first sync, the standby served alone for {seconds:.1} s.")),
-        (report.affinity_carried > 0).then(|| format!("Affinity was carried over for {}.", counted(report.affinity_carried, "client"))),
+        (!unjudged.is_empty()).then(|| format!("Not enough data to judge: {unjudged}.")),
+        (report.parity.is_some() && report.probes_after.is_empty()).then(|| "The rules were compared, with no traffic probes.".to_owned()),
+(report.affinity_carried > 0).then(|| format!("Affinity was carried over for {}.", counted(report.affinity_carried, "client"))),
         report.foreign_ipvs_gone_seconds.map(|seconds| format!("Neighbours' virtual servers were gone for at most {:.0} ms.", seconds * 1e3)),
         (report.draining > 0).then(|| format!("For the host's open connections, {} must stay local. The agent, or a later `proxyshift cleanup --apply`, removes the routes once those have closed.", counted(report.draining, "Service address"))),
-        report.preflight.as_ref().map(|preflight| format!("Preflight: {}", preflight.headline())),
+        report.preflight.as_ref().filter(|all| all.findings.iter().any(|one| one.status != Severity::Pass)).map(|preflight| format!("Check: {}", preflight.headline())),
+        report.traffic.as_ref().filter(|_| report.phase == Phase::Succeeded && !has_watched).map(|traffic| format!("Real traffic: {traffic}.")),
     ];
     facts.into_iter().flatten().for_each(|fact| page.line(PLAIN, fact));
     page.line(if report.phase == Phase::Succeeded { GOOD } else { BAD }, &report.message);

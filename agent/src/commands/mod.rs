@@ -1,10 +1,11 @@
 //! One module for each command: its arguments, and how its result reads.
 
+pub mod bundle;
 pub mod check;
 pub mod cleanup;
 pub mod controller;
 pub mod echo;
-pub mod explain;
+pub mod history;
 pub mod inspect;
 pub mod migrate;
 pub mod rehearse;

@@ -1,7 +1,13 @@
-use anyhow::bail;
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use proxyshift_bundle::{Bundle, RECORDING};
 use proxyshift_driver::Host;
-use proxyshift_model::{Mode, counted};
-use proxyshift_rehearsal::{AskedFlow, Ending, Error, Origin, Rehearsal, Tried};
+use proxyshift_model::Mode;
+use proxyshift_rehearsal::{AskedFlow, Ending, Error, Origin, Recording, Rehearsal, Tried};
 use proxyshift_terminal::{BAD, Exit, Format, GOOD, PLAIN, Page, WARN};
 use serde_json::json;
 
@@ -11,7 +17,8 @@ Exits 1 if a flow changes. `proxyshift check` says which changes matter, and how
 Examples:
   proxyshift rehearse
   proxyshift rehearse --flow 192.0.2.7,192.168.1.10,30080
-  proxyshift rehearse --flow eth1,192.0.2.7,192.168.1.10,30080 --flow host,10.96.0.10,53/udp";
+  proxyshift rehearse --flow eth1,192.0.2.7,192.168.1.10,30080 --flow host,10.96.0.10,53/udp
+  proxyshift rehearse --bundle worker-1.tar.gz";
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -21,18 +28,33 @@ pub struct Args {
     /// One more flow to try: [LINK,]SOURCE,DESTINATION,PORT[/PROTOCOL]. The source may be `host`
     #[arg(long, value_name = "FLOW")]
     flow: Vec<AskedFlow>,
+    /// Rehearse the node that this bundle was made on, instead of this one
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
 }
 
 pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
-    let facts = host.facts(args.to, host.finder.observe());
-    if !facts.needs_rehearsal() {
+    let (recorded, own);
+    let result = match &args.bundle {
+        Some(path) => {
+            let recording = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            recorded = (recording.mode() != Some(args.to))
+                .then(|| recording.rehearse(&host.finder.host_root, args.to, &args.flow));
+            recorded.as_ref()
+        }
+        None => {
+            let facts = host.facts(args.to, host.finder.observe());
+            own = facts.needs_rehearsal().then(|| host.rehearse(&facts, &args.flow, false));
+            own.as_ref().map(|rehearsed| &rehearsed.result)
+        }
+    };
+    let Some(result) = result else {
         let message = format!("There is no move to {} mode to rehearse on this node.", args.to);
         let json = || json!({"target": args.to, "flows": [], "not_rehearsed": [], "message": message});
         format.print(json, |page| page.line(GOOD, &message));
         return Ok(Exit::Done);
-    }
-    let rehearsed = host.rehearse(&facts, &args.flow, false);
-    let rehearsal = match &rehearsed.result {
+    };
+    let rehearsal = match result {
         Ok(rehearsal) => rehearsal,
         Err(error @ (Error::NoLink(_) | Error::NoRoute(_))) => bail!("--flow: {error}"),
         Err(error) => {
@@ -48,6 +70,10 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
     } else {
         Exit::NotDone
     })
+}
+
+fn read(path: &Path) -> anyhow::Result<Recording> {
+    Ok(ciborium::from_reader(Bundle::read(File::open(path)?)?.get(RECORDING)?)?)
 }
 
 /// What changed or was asked for comes last, so that it stays on the screen.
@@ -76,7 +102,6 @@ fn describe(page: &mut Page, rehearsal: &Rehearsal, refusal: &[String]) {
         .iter()
         .for_each(|gap| page.line(PLAIN, format!("Not rehearsed: {}: {}.", gap.what, gap.detail)));
     refusal.iter().for_each(|words| page.line(BAD, format!("kube-proxy: {words}")));
-    let changed = flows.iter().filter(|tried| tried.changed).count();
-    let style = if changed == 0 && refusal.is_empty() { GOOD } else { BAD };
-    page.line(style, format!("{} tried, {changed} changed.", counted(flows.len(), "flow")));
+    let count = rehearsal.count();
+    page.line(if count.changed == 0 && refusal.is_empty() { GOOD } else { BAD }, format!("{count}."));
 }

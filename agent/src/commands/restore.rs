@@ -1,8 +1,10 @@
-use proxyshift_cleanup::Restoration;
+use proxyshift_cleanup::{Error, Restoration};
 use proxyshift_driver::Host;
-use proxyshift_model::counted;
+use proxyshift_model::{Phase, counted};
 use proxyshift_terminal::{Exit, Format, GOOD};
 use serde_json::json;
+
+use super::{cleanup, history};
 
 pub const EXAMPLES: &str = "\
 Refused after a reboot or a change of mode, and where the old rules would win over the live ones.
@@ -18,13 +20,24 @@ pub struct Args {
 }
 
 pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
-    let lock = host.lock_for_cleanup()?;
-    let done = host.with_cleaner(|cleaner| cleaner.restore(&lock, args.id.as_deref()))?;
+    let done = apply(host, args.id.as_deref(), &history::user())?;
     format.print(
-        || json!({ "backup": done.backup, "restored": done.restored, "totals": super::cleanup::totals(&done.plan) }),
+        || json!({ "backup": done.backup, "restored": done.restored, "totals": cleanup::totals(&done.plan) }),
         |page| page.line(GOOD, restored(&done)),
     );
     Ok(Exit::Done)
+}
+
+pub fn apply(host: &Host, id: Option<&str>, asked_by: &str) -> Result<Restoration, Error> {
+    let lock = host.lock_for_cleanup()?;
+    host.record(&lock, "restore", asked_by, |entry| {
+        let result = host.with_cleaner(|cleaner| cleaner.restore(&lock, id));
+        match &result {
+            Ok(done) => entry.end(Phase::Succeeded, &restored(done)),
+            Err(error) => entry.end(cleanup::phase_after(error), &error.to_string()),
+        }
+        result
+    })
 }
 
 pub fn restored(done: &Restoration) -> String {

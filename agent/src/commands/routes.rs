@@ -1,22 +1,26 @@
-use proxyshift_dataplane::{Assessment, routes};
+use proxyshift_dataplane::{
+    Assessment, Plane,
+    routes::{self, Decoded},
+};
 use proxyshift_driver::Host;
 use proxyshift_model::{Client, Frontend, Route};
 use proxyshift_terminal::{BAD, Exit, Format, HEADING, PLAIN};
-use serde_json::json;
+use serde_json::{Value, json};
+
+pub fn decode(assessment: &mut Assessment) -> anyhow::Result<Vec<(Plane, Decoded)>> {
+    let planes = assessment.programmed.clone().into_iter();
+    planes.map(|plane| Ok((plane, routes::read(assessment, plane, &|_| true)?))).collect()
+}
+
+pub fn to_json(decoded: &[(Plane, Decoded)]) -> Value {
+    let one = |(plane, decoded): &(Plane, Decoded)| json!({ "mode": plane.mode, "backend": plane.backend, "family": plane.family, "map": decoded.map, "not_understood": decoded.not_understood });
+    decoded.iter().map(one).collect()
+}
 
 pub fn run(host: &Host, format: Format) -> anyhow::Result<Exit> {
     let mut assessment = Assessment::read(&host.finder.host_root, &host.finder.observe(), &[]);
-    let planes = assessment.programmed.clone().into_iter();
-    let decoded: Vec<_> = planes
-        .map(|plane| Ok((plane, routes::read(&mut assessment, plane, &|_| true)?)))
-        .collect::<anyhow::Result<_>>()?;
-    let problems = assessment.snapshot.problems();
-    let json = || {
-        let planes = decoded.iter().map(|(plane, decoded)| {
-            json!({ "mode": plane.mode, "backend": plane.backend, "family": plane.family, "map": decoded.map, "not_understood": decoded.not_understood })
-        });
-        json!({ "planes": planes.collect::<Vec<_>>(), "problems": problems })
-    };
+    let (decoded, problems) = (decode(&mut assessment)?, assessment.snapshot.problems());
+    let json = || json!({ "planes": to_json(&decoded), "problems": problems });
     format.print(json, |page| {
         for (plane, decoded) in decoded
             .iter()

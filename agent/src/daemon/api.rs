@@ -151,8 +151,12 @@ impl Link {
             if let Some(value) = request.filter(|value| Some(*value) != self.request.as_ref()) {
                 let shown =
                     annotation(keys::STATUS_ANNOTATION).and_then(|text| Status::from_annotation(text));
-                let _ =
-                    self.inbox.send(Message::Request { value: value.clone(), shown: shown.map(Box::new) });
+                let asked_by = state.as_ref().and_then(|state| state.asked_by.clone());
+                let _ = self.inbox.send(Message::Request {
+                    value: value.clone(),
+                    asked_by,
+                    shown: shown.map(Box::new),
+                });
                 self.request = Some(value.clone());
             }
             self.connected.store(state.is_some(), Ordering::Relaxed);

@@ -9,6 +9,7 @@ pub enum Message {
     /// The request annotation has a new value. `shown` is the status that the Node carried with it.
     Request {
         value: String,
+        asked_by: Option<String>,
         shown: Option<Box<Status>>,
     },
     Progress(Event),

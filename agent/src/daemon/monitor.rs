@@ -115,8 +115,10 @@ impl Monitor {
         }
         self.look = Some((effort, observation.clone()));
         let kube_proxies = host.finder.count(&observation);
+        let history = scan.as_ref().and_then(|_| host.history().ok());
         view.send_modify(|view| {
             view.record.kube_proxies = kube_proxies;
+            history.into_iter().for_each(|all| view.record.history = all.for_the_api(&Default::default()));
             if view.observation.as_ref().map(ProxyState::of) != Some(ProxyState::of(&observation)) {
                 log_observation(&observation);
             }

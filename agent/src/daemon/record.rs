@@ -27,6 +27,7 @@ impl View {
             // The Node remembers what a lost state directory does not.
             moved: later(own.moved, shown.moved),
             verified: later(own.verified, shown.verified),
+            history: own.history.for_the_api(&shown.history),
             ..own
         })
     }

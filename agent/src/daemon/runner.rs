@@ -47,6 +47,7 @@ impl Runner {
         options: Options,
         soak: Option<Duration>,
         room: usize,
+        asked_by: String,
     ) {
         let (host, switching, inbox) = (self.host.clone(), self.switching.clone(), self.inbox.clone());
         let soak = Some(soak.map_or(self.soak, |period| self.soak.lasting(Some(period))));
@@ -61,7 +62,7 @@ impl Runner {
             let (command, targets) = (switching.exec.as_deref(), &host.targets);
             let handover = Handover { host: &host, lock: &lock, command, targets, abort: &abort, on_event };
             let ending = catch_unwind(AssertUnwindSafe(|| {
-                Ending::of(guarding::run(handover, request, options), room)
+                Ending::of(guarding::run(handover, request, options, &asked_by), room)
             }))
             .unwrap_or_else(|_| failed("The handover crashed: see the agent's log".into()));
             drop(lock);

@@ -57,7 +57,7 @@ impl Settler {
         let Ok(lock) = host.state.lock() else { return };
         let pause = self.last.as_ref().map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last.pause * 2));
         self.last = Some(Try { proxy, at: now, pause });
-        runner.start(lock, Request::Settle, Options::default(), None, 0);
+        runner.start(lock, Request::Settle, Options::default(), None, 0, "the agent".into());
     }
 
     /// A request has just failed with kube-proxy as it is, so another attempt would too.

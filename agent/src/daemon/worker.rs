@@ -41,9 +41,9 @@ pub fn run(
             match message {
                 // A handover is left to the next start.
                 Message::Stop => return,
-                Message::Request { value, shown } => {
+                Message::Request { value, asked_by, shown } => {
                     if let Some(queue) = &mut queue {
-                        queue.offer(value, shown.map(|shown| *shown), &runner);
+                        queue.offer(value, asked_by, shown.map(|shown| *shown), &runner);
                     }
                 }
                 Message::Progress(progress) => {

@@ -1,6 +1,6 @@
 //! `migrate`, `restart`, `rollback` and `abort` as requests.
 
-use proxyshift_handover::{Failure, FaultKind, Report};
+use proxyshift_handover::{Failure, Report};
 use proxyshift_model::{Phase, ProbeResult, clipped};
 use serde_json::{Value, json};
 
@@ -22,10 +22,7 @@ impl Ending {
     pub fn of(result: Result<proxyshift_handover::Outcome, Failure>, room: usize) -> Ending {
         let proxyshift_handover::Outcome { phase, message, report } = match result {
             Ok(outcome) => outcome,
-            Err(failure) if failure.kind() == FaultKind::Failed => {
-                return ended(Phase::Failed, failure.to_string()).into();
-            }
-            Err(failure) => return ended(Phase::Blocked, failure.to_string()).into(),
+            Err(failure) => return ended(failure.phase(), failure.to_string()).into(),
         };
         let outcome = match (phase, &report) {
             (Phase::Blocked, Some(Report { preflight: Some(preflight), .. })) => {

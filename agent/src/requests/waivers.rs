@@ -1,7 +1,6 @@
 use std::collections::BTreeSet;
 
-use proxyshift_model::counted;
-use proxyshift_preflight::parse_waivers;
+use proxyshift_model::{counted, parse_waivers};
 
 /// What the waive annotation says.
 #[derive(Clone, Debug, PartialEq, Eq)]

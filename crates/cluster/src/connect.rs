@@ -3,7 +3,7 @@ use std::{str::FromStr, time::Duration};
 use kube::{Client, Config, config::KubeConfigOptions};
 use proxyshift_model::printable;
 
-use crate::{Error, Rest, read_kubeconfig, throttle};
+use crate::{Error, Rest, read_kubeconfig, throttle, tls};
 
 /// An API server's own address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,7 +89,7 @@ impl Credentials {
         // An HTTP proxy may itself lie behind a Service. kube's own retries would outlast a call's limit.
         config.proxy_url = None;
         config.default_retry = false;
-        Client::try_from(config)
+        tls::client(config)
             .map(throttle::honouring_retry_after)
             .map_err(|error| Error::of("set up the API client", error))
     }

@@ -17,6 +17,7 @@ mod services;
 mod slots;
 mod split;
 mod throttle;
+mod tls;
 mod update;
 mod watch;
 
@@ -32,4 +33,5 @@ pub use rest::{Rest, items};
 pub use service_watch::Viewer;
 pub use slots::{Claim, Holder, Slots, holder};
 pub use split::{Fault, FaultKind, ProxyDaemonSet, Split, UnknownConfig};
+pub use tls::client;
 pub use update::{Condition, NodeUpdate};

@@ -4,18 +4,23 @@ use std::time::Duration;
 
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::{Client, api::ListParams};
+use proxyshift_model::{clipped, printable};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::Error;
 
 const PAGE: u32 = 500;
+const MANAGER: &str = "proxyshift";
+const LONGEST_MANAGER: usize = 128;
 
 /// Each call takes the `action` that its error should name, such as "list Nodes".
 #[derive(Clone)]
 pub struct Rest {
     pub(crate) client: Client,
     pub(crate) limit: Duration,
+    /// The field manager of its writes.
+    manager: String,
 }
 
 #[derive(Deserialize)]
@@ -33,11 +38,27 @@ struct Position {
 impl Rest {
     /// `limit` is for each call, and each page of a list.
     pub fn new(client: Client, limit: Duration) -> Rest {
-        Rest { client, limit }
+        Rest { client, limit, manager: MANAGER.to_owned() }
     }
 
     pub fn with_limit(&self, limit: Duration) -> Rest {
-        Rest { client: self.client.clone(), limit }
+        Rest { limit, ..self.clone() }
+    }
+
+    /// Its writes name `asker` in their field manager, from which an agent learns who made a request.
+    pub fn on_behalf_of(&self, asker: &str) -> Rest {
+        Rest {
+            manager: clipped(&format!("{MANAGER} for {}", printable(asker)), LONGEST_MANAGER),
+            ..self.clone()
+        }
+    }
+
+    /// As the API server knows it, where it tells.
+    pub async fn user_name(&self) -> Option<String> {
+        let review = self
+            .create("ask who we are", "/apis/authentication.k8s.io/v1/selfsubjectreviews", &json!({}))
+            .await;
+        Some(review.ok()?["status"]["userInfo"]["username"].as_str()?.to_owned())
     }
 
     /// `None` if there is no such object.
@@ -145,7 +166,10 @@ impl Rest {
         body: Option<(&str, &Value)>,
     ) -> Result<Value, Error> {
         let is_write = ![Method::GET, Method::DELETE].contains(&method);
-        let manager = if is_write { "?fieldManager=proxyshift" } else { "" };
+        // The API server refuses a name with anything but graphic characters and plain spaces.
+        let name = self.manager.replace(|c: char| !c.is_ascii_graphic() && !c.is_alphanumeric(), " ");
+        let name = String::from_iter(form_urlencoded::byte_serialize(name.as_bytes()));
+        let manager = if is_write { format!("?fieldManager={name}") } else { String::new() };
         let request = Request::builder().method(method).uri(format!("{path}{manager}"));
         let request = match body {
             Some((kind, body)) => {

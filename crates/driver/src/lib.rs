@@ -9,6 +9,7 @@ mod fixtures;
 mod foreign_servers;
 pub mod guard;
 mod health;
+mod history;
 mod host;
 pub mod http;
 mod measure;

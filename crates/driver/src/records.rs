@@ -1,6 +1,6 @@
 //! The handover's documents in the state directory.
 
-use proxyshift_handover::{Baseline, History, Journal, Records};
+use proxyshift_handover::{Baseline, Journal, LastMove, Records};
 use proxyshift_kernel::sysctl;
 use proxyshift_standby::Routes;
 use proxyshift_state::{Document, Error::Damaged, StateDir};
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 pub(crate) const JOURNAL: &str = "handover.journal";
-pub(crate) const HISTORY: &str = "handover.last";
+pub(crate) const LAST_MOVE: &str = "handover.last";
 pub(crate) const BASELINE: &str = "handover.baseline";
 /// It is empty, so that a full disk can hold it.
 pub(crate) const ABORT: &str = "handover.abort";
@@ -22,7 +22,7 @@ impl Document for Stored<Journal> {
     const VERSION: u32 = 1;
 }
 
-impl Document for Stored<History> {
+impl Document for Stored<LastMove> {
     const KIND: &'static str = "handover-history";
     const VERSION: u32 = 1;
 }
@@ -56,7 +56,7 @@ pub(crate) fn load(state: &StateDir) -> Result<(Records, Option<Routes>), Error>
         Err(damage @ (Error::NoRoutes | Error::State(Damaged { .. }))) => Err(damage.into()),
         other => Ok(other?),
     };
-    let history = read(state, HISTORY).map_err(|error| Error::from(error).into());
+    let history = read(state, LAST_MOVE).map_err(|error| Error::from(error).into());
     let (baseline, frontends) =
         (read(state, BASELINE).unwrap_or_default(), routes.as_ref().map_or(0, Routes::frontends));
     Ok((Records { boot_id, journal, history, baseline, frontends }, routes))

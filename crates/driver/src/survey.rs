@@ -9,7 +9,7 @@ use proxyshift_dataplane::{Assessment, Plane};
 use proxyshift_kernel::Snapshot;
 use proxyshift_model::{Mode, Observation, Preflight, ResidueCount};
 use proxyshift_preflight::{Facts, Rehearsed, Rehearsing, judge};
-use proxyshift_rehearsal::AskedFlow;
+use proxyshift_rehearsal::{AskedFlow, Recording};
 
 use crate::Host;
 
@@ -74,6 +74,12 @@ impl Host {
                 Some((facts.fingerprint(), rehearsed.clone()));
         }
         rehearsed
+    }
+
+    pub fn recording(&self) -> Result<Recording, proxyshift_rehearsal::Error> {
+        let (host_root, cluster) = (&self.finder.host_root, &|| self.cluster_network());
+        let facts = self.facts(Mode::Nftables, self.finder.observe());
+        facts.record(&Rehearsing { host_root, cluster, asked: &[], wants_fix: &|_, _| false })
     }
 
     pub fn facts(&self, target: Mode, observation: Observation) -> Facts {

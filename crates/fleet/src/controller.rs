@@ -107,6 +107,9 @@ impl Controller {
                 return Ok(());
             }
         }
+        self.api = active.map_or(self.api.clone(), |active| {
+            self.api.on_behalf_of(&format!("ProxyRollout {}", active.name()))
+        });
         let left_behind = || wind_down(fleet.nodes.values(), now);
         let Some(active) = active else { return self.act(left_behind(), fleet).await };
         let Decision { status, actions } = match Spec::read(&active.spec) {

@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use jiff::Timestamp;
 use proxyshift_model::{Mode, Parity, ProcessId, Step, VirtualServer};
 
-use crate::{Attempt, Baseline, Failure, History, Journal, Outcome, Timing};
+use crate::{Attempt, Baseline, Failure, Journal, LastMove, Outcome, Timing};
 
 /// The effects of one step are performed in order. The last one gives the next [`Input`](crate::Input),
 /// and those before it give at most [`Fact`](crate::Fact)s. One that fails gives `Input::Failed`, and the
@@ -23,7 +23,7 @@ pub enum Effect {
     Load,
     SaveJournal(Box<Journal>),
     RemoveJournal,
-    SaveHistory(History),
+    SaveLastMove(LastMove),
     SaveBaseline(Option<Baseline>),
     SaveRoutes,
 

@@ -3,7 +3,7 @@
 use std::{fmt, net::IpAddr, time::Duration};
 
 use humantime::format_duration;
-use proxyshift_model::{Mode, Postmortem, Signal, Step, counted};
+use proxyshift_model::{Mode, Phase, Postmortem, Signal, Step, counted};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Failure {
@@ -103,6 +103,11 @@ pub enum Awaited {
 }
 
 impl Failure {
+    /// Of a request that ends with it.
+    pub fn phase(&self) -> Phase {
+        if self.kind() == FaultKind::Failed { Phase::Failed } else { Phase::Blocked }
+    }
+
     pub fn kind(&self) -> FaultKind {
         use Failure::*;
         match self {

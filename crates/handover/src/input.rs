@@ -8,7 +8,7 @@ use proxyshift_model::{
     Traffic, VirtualServer,
 };
 
-use crate::{Baseline, Fault, History, Journal};
+use crate::{Baseline, Fault, Journal, LastMove};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -71,7 +71,7 @@ pub struct Records {
     pub boot_id: String,
     /// Of any boot. An error if it, or the routes that go with it, cannot be used.
     pub journal: Result<Option<Journal>, Fault>,
-    pub history: Result<Option<History>, Fault>,
+    pub history: Result<Option<LastMove>, Fault>,
     pub baseline: Option<Baseline>,
     pub frontends: usize,
 }

@@ -54,7 +54,7 @@ pub enum Direction {
 
 /// The last handover that changed the mode. It outlives a reboot, for a rollback.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct History {
+pub struct LastMove {
     pub from: Mode,
     pub to: Mode,
     pub is_rollback: bool,

@@ -2,24 +2,30 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use proxyshift_model::{Mode, Observation, ProcessId};
+use proxyshift_model::{Form, Mode, Observation, ProcessId};
 
 use crate::Failure;
 
 /// After the switch has done its part, a kube-proxy has so long to appear, and to come back.
 const TO_APPEAR: Duration = Duration::from_secs(30);
+/// The old pod must go before the next is scheduled, and a program that embeds kube-proxy starts much else first.
+const TO_APPEAR_SLOWLY: Duration = Duration::from_secs(150);
 const TO_COME_BACK: Duration = Duration::from_secs(5);
 const MOST_STARTS: usize = 3;
 
 pub(crate) struct Startup {
     goal: Mode,
+    to_appear: Duration,
     starts: BTreeSet<Option<ProcessId>>,
     absent_since: Option<Duration>,
 }
 
 impl Startup {
-    pub fn new(goal: Mode) -> Startup {
-        Startup { goal, starts: BTreeSet::new(), absent_since: None }
+    /// `form` is that of the kube-proxy before, where it was seen.
+    pub fn new(goal: Mode, form: Option<Form>) -> Startup {
+        let to_appear =
+            if matches!(form, Some(Form::Pod | Form::Embedded)) { TO_APPEAR_SLOWLY } else { TO_APPEAR };
+        Startup { goal, to_appear, starts: BTreeSet::new(), absent_since: None }
     }
 
     /// Fails once there is reason to give up. `is_switch_done` is false while the switch may still act.
@@ -39,7 +45,7 @@ impl Startup {
             (_, Some(absent)) if absent > TO_COME_BACK && !self.starts.is_empty() => {
                 Err(Failure::EndedEarly(goal))
             }
-            (_, Some(absent)) if absent > TO_APPEAR => Err(Failure::NeverStarted(goal)),
+            (_, Some(absent)) if absent > self.to_appear => Err(Failure::NeverStarted(goal)),
             _ => Ok(()),
         }
     }
@@ -47,13 +53,13 @@ impl Startup {
 
 #[cfg(test)]
 mod tests {
-    use proxyshift_model::{Form, KubeProxy, ProxyProcess, SyncState};
+    use proxyshift_model::{KubeProxy, ProxyProcess, SyncState};
 
     use super::*;
 
     /// One look a second: `.` is none, `?` unknown, `i` iptables mode, and a digit is a pid in nftables mode.
     fn gives_up_at(looks: &str, switch_done: bool) -> Option<usize> {
-        let mut startup = Startup::new(Mode::Nftables);
+        let mut startup = Startup::new(Mode::Nftables, None);
         looks.chars().enumerate().position(|(second, look)| {
             let process = look.to_digit(10).map(|pid| ProxyProcess {
                 pid: pid as i32,
@@ -85,5 +91,9 @@ mod tests {
         assert_eq!(gives_up_at("..1....2222222222????????", true), None);
         assert_eq!(gives_up_at("1.2.3.4.", true), Some(6));
         assert_eq!(gives_up_at("..i", true), Some(2));
+        let mut pod = Startup::new(Mode::Nftables, Some(Form::Pod));
+        let gives_up =
+            |second: &u64| pod.judge(&Observation::Absent, true, Duration::from_secs(*second)).is_err();
+        assert_eq!((0..200).find(gives_up), Some(151));
     }
 }

@@ -1,10 +1,12 @@
+use serde::{Deserialize, Serialize};
+
 use crate::Error;
 
 /// Kernel objects, kept as the netlink messages that describe them.
 ///
 /// This is a stored format. Each record is a kind (one byte), a length (four, little-endian) and
 /// the message's payload.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Archive {
     bytes: Vec<u8>,
 }

@@ -173,14 +173,16 @@ fn describe(
     let stored = match found {
         None => Err("its process was not found, so neither was its configuration".to_owned()),
         Some(Found { launch: Err(problem), .. }) => Err(problem.to_string()),
-        Some(Found { launch: Ok(Launch { stored, .. }), candidate, .. }) => {
-            let hidden =
-                candidate.program == Program::K3s && stored.config.mode.is_none() && default != Some(mode);
-            if hidden {
-                Err("k3s's files set no mode, and it hides its command line".to_owned())
-            } else {
-                Ok(stored.clone())
+        Some(Found { launch: Ok(Launch { stored, changed, .. }), candidate, .. }) => {
+            let mut stored = stored.clone();
+            // k3s hides its command line. If its files have not changed, that is where the mode comes from.
+            if candidate.program == Program::K3s
+                && stored.config.mode != Some(mode)
+                && candidate.started_after(*changed)
+            {
+                (stored.config.mode, stored.file) = (Some(mode), None);
             }
+            Ok(stored)
         }
     };
     let configured = stored.as_ref().ok().and_then(|stored| {

@@ -96,22 +96,27 @@ fn kubelite_flags(own: &Flags, files: &mut Files) -> Result<(Flags, Option<PathB
     Ok((Flags::parse(&words), Some(path.into())))
 }
 
-/// k3s reads `config.yaml`, then `config.yaml.d`, then its command line. A later source replaces the
-/// list, unless its key ends in `+`.
+/// k3s reads `config.yaml`, then `config.yaml.d`, then its command line. A later file replaces the list, unless
+/// its key ends in `+`; the command line adds to it.
 fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<PathBuf>)>, Error> {
-    let main = own.value("config").or(files.view.variable("K3S_CONFIG_FILE")).unwrap_or(K3S_CONFIG);
+    let named = files.view.variable("K3S_CONFIG_FILE").filter(|path| !path.is_empty());
+    let main = named.or(own.values("config").next()).unwrap_or(K3S_CONFIG);
     let drop_ins = PathBuf::from(format!("{main}.d"));
     let names = match files.view.list(&drop_ins) {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         listed => listed.map_err(unreadable(&drop_ins))?,
     };
-    let is_yaml = |path: &PathBuf| path.extension().is_some_and(|end| end == "yaml" || end == "yml");
+    let is_yaml = |path: &PathBuf| {
+        path.extension()
+            .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
+    };
     let main = files.view.resolve(Path::new(main)).is_ok().then(|| PathBuf::from(main));
 
     let (mut arguments, mut source, mut disabled) = (Vec::new(), None, false);
     for path in main.into_iter().chain(names.iter().map(|name| drop_ins.join(name)).filter(is_yaml)) {
         let document = first_document(&files.read(&path)?).map_err(unreadable(&path))?.unwrap_or_default();
-        disabled = document["disable-kube-proxy"].as_bool().unwrap_or(disabled);
+        disabled =
+            document.get("disable-kube-proxy").map_or(disabled, |value| value == true || value == "true");
         for (key, replaces) in [("kube-proxy-arg", true), ("kube-proxy-arg+", false)] {
             let Some(value) = document.get(key) else { continue };
             if replaces {
@@ -122,11 +127,9 @@ fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<Pat
             source = Some(path.clone());
         }
     }
-    if own.value("kube-proxy-arg").is_some() {
-        (arguments, source) = (own.values("kube-proxy-arg").map(str::to_owned).collect(), None);
-    }
-    let dashed: Vec<_> = arguments.iter().map(|flag| format!("--{}", flag.trim_start_matches('-'))).collect();
-    Ok((!own.switch("disable-kube-proxy").unwrap_or(disabled)).then(|| (Flags::parse(&dashed), source)))
+    arguments.extend(own.values("kube-proxy-arg").map(str::to_owned));
+    source.take_if(|_| own.value("kube-proxy-arg").is_some());
+    Ok((!own.switch("disable-kube-proxy").unwrap_or(disabled)).then(|| (Flags::of_k3s(&arguments), source)))
 }
 
 #[cfg(test)]
@@ -163,7 +166,7 @@ mod tests {
     fn k3s_merges_its_files_and_its_command_line_wins() {
         let files = [
             ("etc/rancher/k3s/config.yaml", "kube-proxy-arg:\r\n- proxy-mode=ipvs\r\n"),
-            ("etc/rancher/k3s/config.yaml.d/1.yaml", "kube-proxy-arg+: --ipvs-strict-arp"),
+            ("etc/rancher/k3s/config.yaml.d/1.YAML", "kube-proxy-arg+: --ipvs-strict-arp"),
             ("etc/rancher/k3s/config.yaml.d/2.yaml", "# nothing yet\n"),
             ("etc/rancher/k3s/config.yaml.d/3.bak", "disable-kube-proxy: true"),
         ];
@@ -173,7 +176,11 @@ mod tests {
             stored(Program::K3s, "k3s agent --kube-proxy-arg proxy-mode=nftables", &files).unwrap().unwrap();
         assert_eq!(
             (given.config.mode, given.config.strict_arp, given.file),
-            (Some(Mode::Nftables), false, None)
+            (Some(Mode::Nftables), true, None)
+        );
+        assert_eq!(
+            stored(Program::K3s, "k3s agent", &[]).unwrap().unwrap().config.mode,
+            Some(Mode::Iptables)
         );
         assert_eq!(stored(Program::K3s, "k3s server --disable-kube-proxy", &files).unwrap(), None);
     }

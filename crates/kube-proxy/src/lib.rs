@@ -19,6 +19,6 @@ pub use launch::as_given;
 pub use listener::{Listening, listening};
 pub use metrics::{Histogram, Latency, LatencyKind};
 pub use port::progress;
-pub use postmortem::{ProxyWatch, last_errors};
+pub use postmortem::{ProxyWatch, last_errors, recent_log};
 pub use process::{identify, is_alive};
 pub use view::{ProcessView, Resolved};

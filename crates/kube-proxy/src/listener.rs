@@ -8,6 +8,7 @@ use std::{
 };
 
 use proxyshift_model::Protocol;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listener {
@@ -36,7 +37,7 @@ pub fn all() -> io::Result<Vec<(SocketAddr, Listener)>> {
 }
 
 /// A socket that waits for clients.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Listening {
     pub protocol: Protocol,
     pub address: SocketAddr,

@@ -93,6 +93,15 @@ impl ProxyWatch {
     }
 }
 
+/// The end of a running kube-proxy's log. `None` for one in the journal.
+pub fn recent_log(host_root: &Path, pid: i32) -> Option<String> {
+    match Log::of(pid)? {
+        Log::File(path, _) => Some(tail(&open(host_root, &path)?, 0)),
+        Log::Pipe => ProxyWatch::default().pod_log(host_root),
+        Log::Journal => None,
+    }
+}
+
 impl Log {
     fn of(pid: i32) -> Option<Log> {
         let descriptor = format!("/proc/{pid}/fd/2");

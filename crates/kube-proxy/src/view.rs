@@ -18,6 +18,7 @@ use proxyshift_model::{Backend, ProxyProcess};
 const LARGEST_FILE: u64 = 1 << 20;
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The files and environment of one process, as it sees them.
 ///
@@ -45,11 +46,16 @@ impl ProcessView {
         let base = PathBuf::from(format!("/proc/{}", process.pid));
         let root = File::open(base.join("root"))?;
         let (root_name, directory) = (fs::read_link(base.join("root"))?, fs::read_link(base.join("cwd"))?);
-        let environment = String::from_utf8_lossy(&fs::read(base.join("environ"))?)
+        let mut environment: Vec<_> = String::from_utf8_lossy(&fs::read(base.join("environ"))?)
             .split('\0')
             .filter_map(|entry| entry.split_once('='))
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
+        // In setting its title, k3s wipes its first variable. It keeps its own programs beside itself.
+        if process.program.starts_with("k3s") && environment.iter().all(|(name, _)| name != "PATH") {
+            let own = fs::read_link(base.join("exe"))?.with_file_name("");
+            environment.push(("PATH".into(), format!("{0}:{USUAL_PATH}:{0}aux", own.display())));
+        }
         let stat = Process::new(process.pid).and_then(|now| now.stat());
         if !stat.is_ok_and(|stat| stat.starttime == process.start_ticks) {
             return Err(io::Error::new(ErrorKind::NotFound, "the process has ended"));
@@ -165,6 +171,24 @@ pub(crate) mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
+
+    #[test]
+    fn k3s_has_a_path_even_once_it_has_wiped_it() {
+        let mut child = std::process::Command::new("/bin/sleep").arg("60").env_clear().spawn().unwrap();
+        let pid = child.id() as i32;
+        let start_ticks = Process::new(pid).unwrap().stat().unwrap().starttime;
+        let finds = ["k3s", "kube-proxy"].map(|name| {
+            let process = ProxyProcess {
+                pid,
+                start_ticks,
+                form: proxyshift_model::Form::Embedded,
+                program: name.into(),
+            };
+            ProcessView::open(&process).unwrap().which("sleep").is_some()
+        });
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert_eq!(finds, [true, false]);
+    }
 
     /// A root that holds executable `files`, and `links` from a name to a target.
     pub fn root_with(files: &[(&str, &str)], links: &[(&str, &str)]) -> (tempfile::TempDir, ProcessView) {

@@ -1,17 +1,25 @@
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
-use proxyshift_terminal::{Exit, Format, Page};
+use proxyshift_terminal::{Exit, Format, Page, explain, progress};
 
-use crate::{commands::*, connection::Connection};
+use crate::{commands::*, connection::Connection, interrupt};
 
 const EXAMPLES: &str = "\
 From start to end:
   kubectl proxyshift audit                    which mode runs, and what a move would change
+  kubectl proxyshift check                    which nodes can move, what would break, and the fix
   kubectl proxyshift prepare                  give nftables mode a DaemonSet of its own
   kubectl proxyshift rollout -l pool=canary   move some nodes
   kubectl proxyshift rollout                  and the rest
   kubectl proxyshift report -o html > change.html
   kubectl proxyshift finalize                 back to one DaemonSet
   kubectl proxyshift uninstall
+
+When a node is blocked or has failed:
+  kubectl proxyshift status                   which nodes need attention
+  kubectl proxyshift check NODE               what blocks it, and the fix
+  kubectl proxyshift explain ID               what a finding means
+  kubectl proxyshift history NODE             what was done to it, and why it turned back
+  kubectl proxyshift bundle NODE              an archive for a bug report
 
 Exit codes:
   0  done, or fine
@@ -44,10 +52,19 @@ pub struct Cli {
 
 #[derive(Subcommand, Debug)]
 enum Command {
-    /// Say which mode clusters run, and what a move or an upgrade would change. Needs no agent
+    /// Say which distribution and mode clusters run, what a move would change, and how to make it. Needs no agent
     Audit(audit::Args),
     /// Show each node's mode, verdict, residue and request, and any drift
     Status(status::Args),
+    /// Check and rehearse nodes now: what blocks them, which flows would change, and the fix. Changes no traffic
+    Check(check::Args),
+    /// Say what a finding means, why it matters, and what to do
+    Explain(explain::Args),
+    /// Show every move, cleanup and turn-back: who asked, the steps, and how it ended
+    History(history::Args),
+    /// Write one node's archive for a bug report, with no token, key or Secret in it
+    #[command(after_help = bundle::EXAMPLES)]
+    Bundle(bundle::Args),
     /// Give a mode a DaemonSet and ConfigMap of its own, or repair them. Restarts nothing
     Prepare(prepare::Args),
     /// Check the nodes, move a canary, soak it, and move the rest in widening batches. Run again, it resumes
@@ -67,6 +84,27 @@ enum Command {
     Report(report::Args),
 }
 
+impl Command {
+    /// `None` for one that leaves nothing unfinished.
+    fn after_an_interrupt(&self) -> Option<&'static str> {
+        Some(match self {
+            Command::Rollout(_) => {
+                "No other node starts. Run the same command to go on, `kubectl proxyshift status --watch` to follow, or `kubectl proxyshift rollback` to go back."
+            }
+            Command::Rollback(_) => "No other node starts. Run the same command to go on.",
+            Command::Finalize(_) => {
+                "An armed node disarms at its timeout, and Services keep working. Run the same command to go on."
+            }
+            Command::Prepare(_) | Command::Uninstall(_) => {
+                "It may be half done. Run the same command to finish."
+            }
+            Command::Verify(_) => "Any echo pods end by themselves within 10 minutes.",
+            Command::Check(_) => "`kubectl proxyshift status` will show the verdicts.",
+            _ => return None,
+        })
+    }
+}
+
 pub fn run() -> Exit {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     if words.next().is_some_and(|program| program.contains(completion::KUBECTL_HOOK)) {
@@ -77,10 +115,15 @@ pub fn run() -> Exit {
     if matches!(format, Format::Markdown | Format::Html) && !matches!(command, Command::Report(_)) {
         Cli::command().error(ErrorKind::InvalidValue, "only report prints markdown and html").exit();
     }
+    command.after_an_interrupt().into_iter().for_each(|advice| interrupt::tell_of(advice, format));
     let work = async {
         match command {
             Command::Audit(args) => audit::run(&connection, &args, format).await,
             Command::Status(args) => status::run(&connection, &args, format).await,
+            Command::Check(args) => check::run(&connection, &args, format).await,
+            Command::Explain(args) => Ok(explain::run(&args, format)),
+            Command::History(args) => history::run(&connection, &args, format).await,
+            Command::Bundle(args) => bundle::run(&connection, &args, format).await,
             Command::Prepare(args) => prepare::run(&connection, &args, format).await,
             Command::Rollout(args) => rollout::run(&connection, &args, format).await,
             Command::Verify(args) => verify::run(&connection, &args, format).await,
@@ -101,6 +144,7 @@ pub fn run() -> Exit {
         runtime.shutdown_background();
         result
     });
+    progress::clear();
     result.unwrap_or_else(|error| {
         format.error("kubectl proxyshift", &error);
         crate::exit_of(&error)

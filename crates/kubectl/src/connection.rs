@@ -1,6 +1,10 @@
 //! kubectl's own flags for choosing a cluster.
 
-use std::{path::PathBuf, process::Command, time::Duration};
+use std::{
+    path::PathBuf,
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use kube::{
     Client, Config,
@@ -41,8 +45,57 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Sends nothing yet.
+    /// Returns once the API server has answered.
     pub async fn open(&self) -> Result<Rest, Error> {
+        let config = self.config().await?;
+        // Only kubectl stores the tokens that a provider refreshes, and a refresh token may serve only once.
+        let (server, has_provider) =
+            (config.cluster_url.to_string(), config.auth_info.auth_provider.is_some());
+        let start = Instant::now();
+        let direct = async { self.reach(proxyshift_cluster::client(config).map_err(unusable)?).await }.await;
+        if (direct.is_ok() && !has_provider) || start.elapsed() >= self.limit() {
+            return direct;
+        }
+        #[cfg(unix)]
+        if let Some(client) = crate::through_kubectl::client(&self.kubectl(), &server) {
+            return self.reach(client).await.or(direct);
+        }
+        direct
+    }
+
+    async fn reach(&self, client: Client) -> Result<Rest, Error> {
+        let api = Rest::new(client, self.limit());
+        match api.get("reach the API server", "/version").await {
+            Ok(_) | Err(Error::Refused { code: 403, .. }) => Ok(api),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// As with kubectl, 0 is no limit.
+    fn limit(&self) -> Duration {
+        Some(self.request_timeout).filter(|limit| !limit.is_zero()).unwrap_or(Duration::from_secs(86_400))
+    }
+
+    /// There is none in a pod.
+    pub fn context_name(&self) -> String {
+        let current = || self.read().ok()?.current_context;
+        self.context.clone().or_else(current).unwrap_or_else(|| "(no context)".to_owned())
+    }
+
+    /// `context a, cluster b at https://c`
+    pub fn describe(&self) -> String {
+        let (file, name) = (self.read().unwrap_or_default(), self.context_name());
+        let of_context =
+            file.contexts.into_iter().find(|one| one.name == name).and_then(|one| Some(one.context?.cluster));
+        let Some(cluster) = self.cluster.clone().or(of_context) else {
+            return "this pod's cluster".to_owned();
+        };
+        let server =
+            file.clusters.into_iter().find(|one| one.name == cluster).and_then(|one| one.cluster?.server);
+        format!("context {name}, cluster {cluster} at {}", server.unwrap_or_default())
+    }
+
+    async fn config(&self) -> Result<Config, Error> {
         let Connection { context, cluster, user, .. } = self.clone();
         let is_default = self.kubeconfig.is_none() && context.is_none();
         let options = KubeConfigOptions { context, cluster, user };
@@ -52,12 +105,7 @@ impl Connection {
             Err(error) => Config::incluster().ok().filter(|_| is_default).ok_or(error)?,
         };
         config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
-        // As with kubectl, 0 is no limit.
-        let limit = Some(self.request_timeout).filter(|limit| !limit.is_zero());
-        Ok(Rest::new(
-            Client::try_from(config).map_err(unusable)?,
-            limit.unwrap_or(Duration::from_secs(86_400)),
-        ))
+        Ok(config)
     }
 
     pub fn read(&self) -> Result<Kubeconfig, Error> {

@@ -4,6 +4,8 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{bail, ensure};
 
+use crate::connection::Connection;
+
 #[derive(clap::Args, Clone, Copy, Debug)]
 pub struct Consent {
     /// Show what would be done, and do nothing
@@ -16,11 +18,12 @@ pub struct Consent {
 }
 
 impl Consent {
-    pub fn ask(self, question: &str) -> anyhow::Result<()> {
+    pub fn ask(self, connection: &Connection, question: &str) -> anyhow::Result<()> {
+        anstream::eprintln!("This is {}.", proxyshift_model::printable(&connection.describe()));
         if self.yes {
             return Ok(());
         }
-        anstream::eprint!("{} [y/N] ", proxyshift_model::printable(question));
+        anstream::eprint!("{question} [y/N] ");
         let mut answer = String::new();
         if io::stdin().read_line(&mut answer)? == 0 && !io::stdin().is_terminal() {
             anstream::eprintln!();

@@ -5,10 +5,16 @@ mod commands;
 mod configuration;
 mod connection;
 mod consent;
+mod contexts;
+mod distribution;
+mod findings;
 mod fleet;
 mod gitops;
+mod interrupt;
 mod moving;
 mod objects;
+#[cfg(unix)]
+mod through_kubectl;
 
 use std::process::ExitCode;
 

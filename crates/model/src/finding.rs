@@ -2,7 +2,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Mode;
+use crate::{Mode, counted};
 
 /// So many lines of evidence are shown; the rest are counted.
 const MOST_EVIDENCE: usize = 12;
@@ -47,6 +47,21 @@ pub struct Preflight {
     pub findings: Vec<Finding>,
     /// The ids that were asked to be waived, whether or not they needed it.
     pub waived: BTreeSet<String>,
+    /// `None` if no move was rehearsed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rehearsed: Option<FlowCount>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowCount {
+    pub tried: usize,
+    pub changed: usize,
+}
+
+impl fmt::Display for FlowCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} tried, {} changed", counted(self.tried, "flow"), self.changed)
+    }
 }
 
 impl Severity {
@@ -157,7 +172,7 @@ impl Preflight {
             Some(Severity::Unknown) => Verdict::Unknown,
             _ => Verdict::Ready,
         };
-        Preflight { target, verdict, findings, waived }
+        Preflight { target, verdict, findings, waived, rehearsed: None }
     }
 
     pub fn with_status(&self, status: Severity) -> impl Iterator<Item = &Finding> {

@@ -2,10 +2,12 @@
 
 mod config;
 mod declared;
+mod explain;
 mod finding;
 mod fixtures;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod history;
 mod mode;
 mod net;
 mod parity;
@@ -30,11 +32,13 @@ pub use config::{
     ConfigError, DetectLocal, Flags, IpvsTimeouts, ModeSettings, ProxyConfig, Setting, Translation,
 };
 pub use declared::{Claims, Declared, DeclaredEndpoint, DeclaredRoute, ServiceEvent};
-pub use finding::{Finding, Preflight, Severity, Verdict};
+pub use explain::{UnknownId, explanations, finding_ids, known_id, parse_waivers};
+pub use finding::{Finding, FlowCount, Preflight, Severity, Verdict};
 pub use fixtures::{
     BRIEF_AFFINITY, ECHO_PORT, EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, OWN_LOOPBACK,
     ServiceAddresses,
 };
+pub use history::{History, HistoryEntry, TimedStep};
 pub use mode::{Backend, Mode, UnknownMode};
 pub use net::{Family, Protocol};
 pub use parity::{Comparison, Parity};

@@ -2,7 +2,7 @@ use std::{fmt, net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{Backend, Family, Flags, Mode, ProxyConfig, Release};
@@ -123,7 +123,7 @@ pub struct ConfiguredMode {
     pub file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProxyProcess {
     pub pid: i32,
     /// Clock ticks from boot to its start. With `pid` it names one process.
@@ -132,7 +132,7 @@ pub struct ProxyProcess {
     pub program: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Form {
     Process,
@@ -142,7 +142,7 @@ pub enum Form {
 }
 
 /// When kube-proxy last completed a sync. `None` is "not yet".
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "gauge", rename_all = "snake_case")]
 pub enum SyncState {
     PerFamily {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{ConntrackUse, Mode, P99, Phase, Preflight, Severity, Status, clipped, printable};
+use crate::{ConntrackUse, History, Mode, P99, Phase, Preflight, Severity, Status, clipped, printable};
 
 const SCHEMA: u32 = 1;
 const LONGEST_TEXT: usize = 240;
@@ -27,6 +27,8 @@ pub struct NodeRecord {
     pub findings: Vec<Raised>,
     pub moved: Option<Ended<Move>>,
     pub verified: Option<Ended<Verification>>,
+    #[serde(skip_serializing_if = "History::is_empty")]
+    pub history: History,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -63,6 +63,19 @@ pub enum Stage {
     Other(String),
 }
 
+impl Stage {
+    pub fn title(&self) -> &str {
+        match self {
+            Stage::Running => "Working",
+            Stage::Waiting => "Waiting for another change",
+            Stage::Done => "Done",
+            Stage::Repeated => "Not run again",
+            Stage::Handover(step) => step.title(),
+            Stage::Other(name) => name,
+        }
+    }
+}
+
 impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(json!(self).as_str().unwrap_or_default())
@@ -75,6 +88,9 @@ pub struct Status {
     pub schema: u32,
     /// The annotation's value as the operator wrote it.
     pub request: String,
+    /// The field manager that wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<String>,
     pub phase: Phase,
     pub step: Stage,
     /// The step is one of the way back.
@@ -104,6 +120,7 @@ impl Status {
         Status {
             schema: SCHEMA,
             request: clipped(request, 256),
+            asked_by: None,
             phase: Phase::Running,
             step: Stage::Running,
             turning_back: false,
@@ -121,6 +138,16 @@ impl Status {
     pub fn finish(self, phase: Phase, message: String, summary: Value, now: Timestamp) -> Status {
         let done = Status { step: Stage::Done, turning_back: false, armed_until: None, ..self };
         Status { phase, message, finished: Some(now), summary, ..done }.fitted()
+    }
+
+    /// What its node is doing, in a few words.
+    pub fn activity(&self) -> String {
+        match (&self.step, &self.soak) {
+            (step, _) if self.turning_back => format!("Going back: {}", step.title()),
+            _ if self.armed_until.is_some() => "Waiting for kube-proxy's restart".to_owned(),
+            (Stage::Handover(Step::Soak), Some(period)) => format!("Soaking for {period}"),
+            (step, _) => step.title().to_owned(),
+        }
     }
 
     /// How many bytes of JSON a summary may have beside the other fields.
@@ -141,6 +168,7 @@ impl Status {
     /// The texts fit even when JSON escapes every byte. The summary loses its largest fields first.
     fn fitted(mut self) -> Status {
         self.request = clipped(&self.request, 256);
+        self.asked_by = self.asked_by.map(|name| clipped(&printable(&name), 128));
         if let Stage::Other(name) = &mut self.step {
             *name = clipped(&printable(name), 64);
         }

@@ -54,6 +54,23 @@ impl Step {
         }
     }
 
+    /// What a node at this step is doing.
+    pub fn title(self) -> &'static str {
+        match self {
+            Step::Prepare => "Checking and rehearsing",
+            Step::Serve => "Starting the standby",
+            Step::Carry => "Carrying connections over",
+            Step::Switch => "Restarting kube-proxy",
+            Step::Remove => "Removing the old rules",
+            Step::Sync => "Waiting for the first sync",
+            Step::Compare => "Comparing old and new rules",
+            Step::Yield => "Removing the standby",
+            Step::Tidy => "Removing leftovers",
+            Step::Watch => "Watching real traffic",
+            Step::Soak => "Soaking",
+        }
+    }
+
     /// The steps between two modes, or with one mode those of a restart. Only a move that is judged has a watch.
     pub fn between(from: Mode, to: Mode, is_judged: bool) -> Vec<Step> {
         use Step::*;

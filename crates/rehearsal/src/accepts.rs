@@ -26,8 +26,15 @@ pub fn needed_accepts<'a>(
     if at_stake.is_empty() {
         return BTreeMap::new();
     }
-    let node =
-        Node { host_root, observation, primary: &[], pod_ranges: &[], service_ranges: None, failover: &[] };
+    let node = Node {
+        host_root,
+        observation,
+        recorded: None,
+        primary: &[],
+        pod_ranges: &[],
+        service_ranges: None,
+        failover: &[],
+    };
     try_without(node, &at_stake).unwrap_or_else(|error| {
         at_stake
             .into_iter()

@@ -9,13 +9,14 @@ use std::{
 use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Object, Owned, Plane, Summary, catalogue, routes};
 use proxyshift_kernel::{
-    Pruning, Snapshot,
+    Pruning, Snapshot, conntrack,
     ipvs::Listener,
     ruleset::TableId,
     twin::{Image, Network},
 };
 use proxyshift_kube_proxy::{Listening, listening};
 use proxyshift_model::{Family, Form, Frontend, KubeProxy, Mode, Observation, Protocol, Setting};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     AskedFlow, Error, Flow, Gap,
@@ -35,6 +36,8 @@ const METRICS_PORT: u16 = 10249;
 pub struct Node<'a> {
     pub host_root: &'a Path,
     pub observation: &'a Observation,
+    /// Set if the node is not this machine, and its rules are in the calling thread's namespace.
+    pub recorded: Option<&'a Recorded>,
     /// At most one address of each family.
     pub primary: &'a [IpAddr],
     /// The Node's own.
@@ -43,6 +46,14 @@ pub struct Node<'a> {
     pub service_ranges: Option<&'a [IpNet]>,
     /// Addresses that the node gets at a failover, each with its link where that is known.
     pub failover: &'a [(IpAddr, Option<String>)],
+}
+
+/// What a node's kernel held.
+#[derive(Serialize, Deserialize)]
+pub struct Recorded {
+    pub(crate) image: Image,
+    pub(crate) listeners: BTreeSet<Listening>,
+    pub(crate) connections: Vec<conntrack::Flow>,
 }
 
 /// The node as it is, in a twin.
@@ -127,7 +138,10 @@ impl<'a> Copy<'a> {
         }
         let (proxy, planes) = (node.observation.proxy(), assessment.serving());
         let pid = proxy.and_then(|proxy| Some(proxy.process.as_ref()?.pid));
-        let mut listeners = listening(pid).map_err(failed_to("list the node's listeners"))?;
+        let (mut listeners, mut network) = match node.recorded {
+            Some(recorded) => (recorded.listeners.clone(), recorded.image.network.clone()),
+            None => (listening(pid).map_err(failed_to("list the node's listeners"))?, Network::read()?),
+        };
         let health_checks = health_checks(&assessment, proxy, &mut listeners, in_service);
         let all = Services::read(&mut assessment, &planes, health_checks)?;
 
@@ -141,7 +155,6 @@ impl<'a> Copy<'a> {
             .collect();
         let guarded = || all.maps.iter().flat_map(|(_, map)| &map.dropped_ranges).copied().collect();
         let service_ranges: Vec<IpNet> = node.service_ranges.map_or_else(guarded, <[_]>::to_vec);
-        let mut network = Network::read()?;
         if in_service {
             fill_gaps(&mut network, &pod_ranges);
         }
@@ -163,7 +176,7 @@ impl<'a> Copy<'a> {
             service_ranges: &service_ranges,
         };
         let asked = asked.iter().map(|flow| ground.asked(flow)).collect::<Result<Vec<_>, _>>()?;
-        let tracked = tracked(&ground)?;
+        let tracked = tracked(&ground, node.recorded.map(|recorded| &recorded.connections[..]))?;
         let plan = ground.plan(asked.into_iter().chain(tracked.keys().cloned()));
 
         let sampled = Sampled::new(&assessment, &all, &plan.frontends);

@@ -9,14 +9,16 @@ mod error;
 mod flow;
 mod plan;
 mod play;
+mod recording;
 mod rehearsal;
 mod stage;
 mod verdict;
 
 pub use accepts::needed_accepts;
-pub use copy::Node;
+pub use copy::{Node, Recorded};
 pub use error::Error;
 pub use flow::{AskedFlow, Client, ClientKind, Fate, Flow, InvalidFlow, Origin, Outcome, Target};
 pub use play::Ending;
+pub use recording::Recording;
 pub use rehearsal::{Rehearsal, Tried, rehearse};
 pub use verdict::{Cause, Change, Effect, Fix, Gap, GapKind, Phase};

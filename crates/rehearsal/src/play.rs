@@ -55,8 +55,10 @@ impl<'a> Move<'a> {
         control: &mut Control<'_>,
         with_standby: bool,
     ) -> Result<Option<Play>, Error> {
-        let is_a_program =
-            |proxy: &&KubeProxy| proxy.process.as_ref().is_none_or(|process| process.form != Form::Embedded);
+        let is_a_program = |proxy: &&KubeProxy| {
+            self.copy.node.recorded.is_none()
+                && proxy.process.as_ref().is_none_or(|process| process.form != Form::Embedded)
+        };
         let mut play = Play::default();
         let (started, standing_by) = thread::scope(|scope| {
             let starting =

@@ -5,7 +5,7 @@ use std::{
     mem::discriminant,
 };
 
-use proxyshift_model::{Family, Mode, NodePortAddresses, counted};
+use proxyshift_model::{Family, FlowCount, Mode, NodePortAddresses, counted};
 use serde::Serialize;
 
 use crate::{
@@ -37,6 +37,15 @@ pub struct Tried {
     pub changed: bool,
     /// One for each cause.
     pub changes: Vec<Change>,
+}
+
+impl Rehearsal {
+    pub fn count(&self) -> FlowCount {
+        FlowCount {
+            tried: self.flows.len(),
+            changed: self.flows.iter().filter(|tried| tried.changed).count(),
+        }
+    }
 }
 
 /// Leaves the node as it was. A fix is sought for each change that `wants_fix`.
@@ -77,7 +86,10 @@ pub fn rehearse(
         unreproduced,
     ));
     if play.ending == Ending::StandIn {
-        let why = "none runs here as a program of its own, so the standby stood in for it";
+        let why = match node.recorded {
+            Some(_) => "a bundle holds no program, so the standby stood in for it",
+            None => "none runs here as a program of its own, so the standby stood in for it",
+        };
         not_rehearsed.push(Gap::new(GapKind::KubeProxy, "kube-proxy's own start", why));
     } else if target == Mode::Nftables && node.service_ranges.is_none() {
         let why = "the API was not asked, or did not answer";

@@ -72,6 +72,7 @@ struct Observed {
 struct NodeInfo {
     kernel_version: String,
     kubelet_version: String,
+    os_image: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -184,10 +185,14 @@ impl Node {
         &self.status.node_info.kubelet_version
     }
 
-    /// kube-proxy on Windows has one mode, and a virtual node runs no DaemonSet.
+    pub fn os_image(&self) -> &str {
+        &self.status.node_info.os_image
+    }
+
+    /// kube-proxy on Windows has one mode, a virtual node runs no DaemonSet, and EKS Auto Mode's no kube-proxy pod.
     pub fn is_linux_host(&self) -> bool {
         self.label("kubernetes.io/os") != Some("windows")
-            && self.label("eks.amazonaws.com/compute-type") != Some("fargate")
+            && !matches!(self.label("eks.amazonaws.com/compute-type"), Some("fargate" | "auto"))
             && self.label("type") != Some("virtual-kubelet")
     }
 
@@ -251,6 +256,11 @@ impl Node {
     /// The request that its agent is running.
     pub fn running(&self) -> Option<Request> {
         self.status().filter(|status| !status.phase.is_final())?.request.parse().ok()
+    }
+
+    /// Another request would wait, or would hide this one's outcome from whoever waits for it.
+    pub fn is_busy(&self) -> bool {
+        self.running().is_some() || self.member().is_in_turn()
     }
 
     pub fn is_changing(&self) -> bool {

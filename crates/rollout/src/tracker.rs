@@ -106,6 +106,11 @@ impl Tracker {
         self.open.keys().cloned().collect()
     }
 
+    /// The same, each with its status once its agent has taken it.
+    pub fn statuses(&self) -> impl Iterator<Item = (&String, Option<&Status>)> {
+        self.open.iter().map(|(name, open)| (name, open.status.as_ref()))
+    }
+
     pub fn is_open(&self, node: &str) -> bool {
         self.open.contains_key(node)
     }

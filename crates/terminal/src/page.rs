@@ -1,10 +1,11 @@
 //! Lines and tables. Colour reaches only a terminal, and honours `NO_COLOR`.
 
-use std::{fmt::Display, io::Write};
+use std::{fmt::Display, io::Write, sync::LazyLock};
 
 use anstyle::AnsiColor;
 pub use anstyle::Style;
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 use proxyshift_model::printable;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -12,6 +13,11 @@ pub const WARN: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const HEADING: Style = Style::new().bold();
 pub const PLAIN: Style = Style::new();
+
+/// The last line of standard error, if that is a terminal. Pages go above it.
+pub(crate) static BAR: LazyLock<ProgressBar> = LazyLock::new(|| {
+    ProgressBar::no_length().with_style(ProgressStyle::with_template("").expect("the template is valid"))
+});
 
 /// Lines of text. Whatever is put in stays text: it cannot steer the terminal.
 #[derive(Clone, Default, PartialEq)]
@@ -58,11 +64,11 @@ impl Page {
 
     /// On standard error, for when standard output is a program's.
     pub fn show_aside(self) {
-        let _ = anstream::stderr().write_all(self.0.as_bytes());
+        let _ = BAR.suspend(|| anstream::stderr().write_all(self.0.as_bytes()));
     }
 
     pub fn show(self) {
         // A reader that has gone, such as `head`, is no reason to fail.
-        let _ = anstream::stdout().write_all(self.0.as_bytes());
+        let _ = BAR.suspend(|| anstream::stdout().write_all(self.0.as_bytes()));
     }
 }

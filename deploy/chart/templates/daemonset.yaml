@@ -22,7 +22,7 @@ spec:
       # The node's own resolver: cluster DNS lies behind a Service.
       dnsPolicy: Default
       enableServiceLinks: false
-      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "imagePullSecrets" }}
+      {{- range $key := list "priorityClassName" "nodeSelector" "affinity" "tolerations" "imagePullSecrets" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}

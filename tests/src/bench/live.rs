@@ -169,7 +169,7 @@ pub(super) fn reaction(stage: &Stage, runs: usize) {
     let migration = stage.spawn_proxyshift(&format!("migrate --exec '{exec}'"));
     eventually("the new rules serve", || {
         assert!(migration.is_running(), "{}", migration.stdout());
-        migration.stdout().contains("\nyield")
+        migration.stdout().contains("\nRemoving the standby")
     });
     stage.sh("nft 'add table ip fault { chain forward { type filter hook forward priority 0; ct state new drop; }; }'");
     let fault = Instant::now();

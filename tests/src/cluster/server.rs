@@ -11,7 +11,7 @@ pub(super) const ADMIN_TOKEN: &str = "admin";
 pub(super) const CERTIFICATE: &str = "pki/apiserver.crt";
 
 const FLAGS: &str = "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=pki
-    --advertise-address=192.168.50.1 --token-auth-file=tokens --authorization-mode=RBAC --allow-privileged
+    --advertise-address=192.168.50.1 --token-auth-file=tokens --client-ca-file=clients.crt --authorization-mode=RBAC --allow-privileged
     --enable-priority-and-fairness=false --service-cluster-ip-range=10.96.0.0/16,fd00:96::/112
     --service-account-issuer=lab --service-account-key-file=sa.key --service-account-signing-key-file=sa.key";
 
@@ -31,7 +31,8 @@ impl Api {
         // With the default timing, a lone member waits a second before it elects itself.
         let etcd = "etcd --data-dir=/run/etcd --heartbeat-interval=20 --election-timeout=100";
         let etcd = host.spawn_program("etcd", &etcd.split(' ').collect::<Vec<_>>());
-        host.sh("openssl ecparam -name prime256v1 -genkey -noout -out sa.key");
+        host.sh("openssl ecparam -name prime256v1 -genkey -noout -out sa.key
+                 openssl req -x509 -key sa.key -subj /CN=clients -out clients.crt");
         host.write("tokens", format!("{ADMIN_TOKEN},admin,1,system:masters\nproxy,system:kube-proxy,2\n"));
         let api = Self { host: host.clone(), server: Mutex::default(), _etcd: etcd };
         api.write_kubeconfig(Self::ADMIN_KUBECONFIG, ADMIN_TOKEN);

@@ -8,6 +8,7 @@ use super::{Cache, require_root, run, tool, which};
 type Packages = &'static [(&'static str, &'static str)];
 
 pub const NODE_TOOLS: Packages = &[
+    ("bsdutils", "script"),
     ("ca-certificates", "update-ca-certificates"),
     ("conntrack", "conntrack"),
     ("containernetworking-plugins", "/usr/lib/cni/portmap"),

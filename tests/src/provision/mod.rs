@@ -62,6 +62,11 @@ pub fn cluster() -> Result<Vec<PathBuf>> {
     Ok(programs)
 }
 
+/// Debian's Chromium, as `chromium`.
+pub fn browser() -> Result<()> {
+    debian::install(&Cache::open()?, &[("chromium", "chromium")])
+}
+
 /// The path of one release of kube-proxy, such as `1.31.4`.
 pub fn kube_proxy(release: &str) -> Result<PathBuf> {
     kubernetes::kube_proxy(&Cache::open()?, release)

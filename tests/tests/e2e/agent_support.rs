@@ -103,8 +103,22 @@ pub fn start(host: &Host, arguments: &str) -> Process {
     agent
 }
 
+/// The outside host, where kubectl finds the plugin.
+pub fn operator(lab: &Lab) -> Host {
+    lab.ext.sh(r#"ln -sf "$(dirname "$(readlink -f bin/proxyshift)")/kubectl-proxyshift" bin/"#);
+    lab.ext.clone()
+}
+
 pub fn spawn_plugin(lab: &Lab, args: &str) -> Process {
     lab.ext.spawn(&format!(r#"exec "$(dirname "$(readlink -f bin/proxyshift)")/kubectl-proxyshift" {args}"#))
+}
+
+#[track_caller]
+pub fn prints(process: &Process, text: &str) {
+    eventually(&format!("the plugin prints \"{text}\""), || {
+        assert!(process.is_running(), "{}{}", process.stdout(), process.stderr());
+        process.stdout().contains(text)
+    });
 }
 
 #[track_caller]

@@ -192,12 +192,11 @@ fn report_shows_what_a_real_agent_recorded() {
     let script = lab.write("switch.sh", lab.restart_command(Proxy::mode("iptables")));
     let _agent = start(&deploy(&lab), &format!("--exec 'sh {}'", script.display()));
     assert_eq!(lab.api.ask_agent("migrate")["phase"], "Succeeded");
-    shows("Not fully proven: 1 of 1 node in nftables mode; 1 without proof by probes");
+    shows("Passed: 1 of 1 node in nftables mode");
     shows("with 1 of 1 node checked");
     shows("| Parity of routes | 1 passed |");
     shows("| Conntrack entries | 1 passed |");
-    shows("| Sync latency, p99 | **1 with not enough data** |");
-    plugin(&lab, "report -o html").success().says(r#"<p id="verdict" class="open">"#);
+    shows("Not measured: Traffic probes;");
     let audit = plugin(&lab, "audit -o json").success().json();
     assert_eq!(audit["contexts"][0]["pools"][0]["modes"]["nftables"], 1, "{audit:#}");
 

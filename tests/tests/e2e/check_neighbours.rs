@@ -52,6 +52,11 @@ fn common_neighbours_raise_nothing(lab: &Lab) {
     {
         assert!(report.to_string().contains(notice), "{notice}: {report:#}");
     }
+    // As kubespray runs it.
+    let felix = lab.spawn("cp /bin/sleep calico-node; FELIX_NFTABLESMODE=Disabled exec ./calico-node 600");
+    proxyshift_lab::eventually("Calico runs", || lab.try_sh("pgrep -x calico-node").code == 0);
+    neighbours(lab, "warn", "calico_nftable_mode: Enabled");
+    drop(felix);
     lab.sh("iptables -t nat -D POSTROUTING -j cali-POSTROUTING");
 }
 

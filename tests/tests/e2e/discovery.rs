@@ -118,6 +118,13 @@ fn a_kube_proxy_inside_another_program_is_found_by_its_port() {
     assert_eq!(modes(&inspect(&lab)), json!(["ipvs", "nftables"]));
     k3s.kill();
 
+    // Now its files are older than it is, so the other mode comes from its unit, and is no drift.
+    let k3s = lab
+        .env("K3S_CONFIG_FILE", &config)
+        .spawn(&format!("exec ./k3s-server {FLAGS} --proxy-mode=nftables"));
+    assert_eq!(modes(&synced(&lab)), json!(["nftables", "nftables"]));
+    k3s.kill();
+
     let _other = lab.spawn(&format!("exec ./other {FLAGS} --proxy-mode=nftables"));
     let report = synced(&lab);
     assert_eq!((modes(&report), &report["kube_proxy"]["process"]), (json!([null, "nftables"]), &Value::Null));

@@ -50,7 +50,8 @@ fn a_kubeadm_cluster_moves_and_loses_no_connection() {
     plugin(&cluster, "rollout --soak 1s --probes none --yes").success().says("Batch 2: n2");
     shows_modes(&cluster, ["nftables", "nftables"]);
     plugin(&cluster, "rollout --yes").success().says("Nothing is left to move");
-    plugin(&cluster, "report").success().says("2 of 2 nodes in nftables mode");
+    plugin(&cluster, "report").success().says("Passed: 2 of 2 nodes in nftables mode");
+    bundle(&cluster);
     cluster.sh("kubectl -n kube-system get configmap kube-proxy -o json \
         | sed 's/configSyncPeriod: 0s/configSyncPeriod: 11m/' | kubectl replace -f -");
     plugin(&cluster, "finalize --dry-run")
@@ -94,7 +95,7 @@ fn a_kubeadm_cluster_moves_and_loses_no_connection() {
 }
 
 fn install(cluster: &Cluster) {
-    plugin(cluster, "audit").success().says("iptables");
+    plugin(cluster, "audit").success().says("iptables").says("To move this kubeadm cluster");
     plugin(cluster, "status").success().says("2 without an agent");
     plugin(cluster, "rollout --yes").exits(1).says("have no agent");
     cluster.sh(r#"helm install proxyshift "$REPO/deploy/chart" -n proxyshift --create-namespace"#);
@@ -197,8 +198,25 @@ fn canary_and_rollback(cluster: &Cluster) {
     plugin(cluster, "prepare --yes").success();
 }
 
+fn bundle(cluster: &Cluster) {
+    cluster.kubectl("annotate node n1 k3s.io/node-args=hunter2").success();
+    plugin(cluster, "bundle n1").success().says("Wrote proxyshift-n1.tar.gz");
+    let names = cluster.sh("mkdir bundle; tar -xvzf proxyshift-n1.tar.gz -C bundle");
+    for name in [
+        "history.json",
+        "kube-proxy.log",
+        "cluster/agent.log",
+        "cluster/node.json",
+        "cluster/kube-proxy.json",
+    ] {
+        assert!(names.lines().any(|line| line == name), "{names}");
+    }
+    cluster.try_sh("grep -rE 'hunter2|eyJ|BEGIN|certificate-authority' bundle").exits(1);
+    cluster.proxyshift("rehearse --to iptables --bundle proxyshift-n1.tar.gz").says("flows tried");
+}
+
 fn finalize(cluster: &Cluster, original: &Value, mode: &str) {
-    plugin(cluster, "finalize --yes").success().says("Succeeded. kube-proxy restarted in");
+    plugin(cluster, "finalize --yes").success().says("Succeeded. kube-proxy restarted in").says("--config");
     shows_modes(cluster, [mode, mode]);
     assert_eq!(stock_spec(cluster), *original);
     let all =

@@ -20,14 +20,6 @@ fn start_and_report(lab: &Lab, options: &str) -> Process {
     agent
 }
 
-#[track_caller]
-fn prints(process: &Process, text: &str) {
-    eventually(&format!("the plugin prints \"{text}\""), || {
-        assert!(process.is_running(), "{}{}", process.stdout(), process.stderr());
-        process.stdout().contains(text)
-    });
-}
-
 fn set_phase(lab: &Lab, node: &str, phase: &str) {
     let status = json!({"schema": 1, "request": "migrate", "phase": phase, "step": "", "message": "", "started": "2026-01-01T00:00:00Z"});
     lab.api.patch(
@@ -180,7 +172,8 @@ fn a_managed_add_on_is_left_alone_and_armed_for_and_an_observer_changes_nothing(
     lab.api.delete("/api/v1/nodes/bare");
     let (watch, rollout) = (spawn_plugin(&lab, "status --watch"), spawn_plugin(&lab, "rollout --yes"));
     prints(&rollout, "aws eks update-addon");
-    prints(&watch, "switch");
+    prints(&rollout, "rollout restart daemonset kube-proxy");
+    prints(&watch, "Waiting for kube-proxy's restart");
     assert!(lab.sh("nft list tables").contains("ip proxyshift\n"));
     assert_eq!(lab.api.get(SLOT)["spec"]["holderIdentity"], Value::Null);
     plugin(&lab, "uninstall --yes").exits(1).says("still need their agents");

@@ -153,6 +153,20 @@ fn commits_alone_move_a_cluster_there_and_back_and_lose_nothing() {
     assert_eq!(Cluster::NODES.map(is_verbose), [true, false]);
 
     assert_lost_nothing(traffic, 16);
+    cluster.kubectl("proxyshift history n1").success().says("proxyshift for ProxyRollout to-nftables");
+
+    for kind in ["fargate", "hybrid"] {
+        let labels = json!({"kubernetes.io/os": "linux", "eks.amazonaws.com/compute-type": kind});
+        cluster.apply(
+            &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": kind, "labels": labels}})
+                .to_string(),
+        );
+    }
+    let wanted = |set| cluster.get(set)["status"]["desiredNumberScheduled"].take();
+    eventually("the DaemonSet controller has seen both", || {
+        wanted("-n kube-system daemonset kube-proxy") == 4
+    });
+    eventually("only one of them is to get an agent", || wanted("-n proxyshift daemonset proxyshift") == 3);
 }
 
 #[track_caller]

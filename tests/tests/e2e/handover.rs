@@ -174,10 +174,12 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
             .spawn_proxyshift(&format!("migrate --to nftables --waive foreign-ipvs --exec '{exec}' -o json"));
         eventually("the flows to be carried", || {
             // A client gives up after two minutes, which an emulated rehearsal can outlast.
-            if opened.elapsed() > Duration::from_secs(20) && !migration.stderr().contains("prepare") {
+            if opened.elapsed() > Duration::from_secs(20)
+                && !migration.stderr().contains("Checking and rehearsing  ")
+            {
                 (half_open, opened) = (open(), Instant::now());
             }
-            !migration.is_running() || migration.stderr().contains("carry")
+            !migration.is_running() || migration.stderr().contains("Carrying connections over  ")
         });
         lab.b.sh("nft delete table ip late");
         let output = migration.wait().success();

@@ -69,7 +69,7 @@ fn a_soak_passes_with_enough_samples_outlives_a_crash_and_rolls_a_slow_mode_back
 
     let quiet = lab.proxyshift(&format!("migrate --to iptables {exec}")).success().stdout;
     println!("{quiet}");
-    assert!(quiet.lines().any(|line| line.starts_with("sync-p99") && line.ends_with("not enough data")));
+    assert!(quiet.contains("none seen") && !quiet.contains("sync-p99"));
 
     // Neither Ctrl-C nor a crash changes the mode, or passes for a verdict.
     churn(&lab, |round| round < 8);

@@ -69,7 +69,7 @@ fn what_was_seen_is_reported_and_endpoints_that_go_are_not_held_against_the_move
 
     let _clients = clients(&lab);
     let migration = lab.spawn_proxyshift(&format!("migrate --to iptables {exec}"));
-    eventually("the new rules serve", || migration.stderr().contains("\nyield"));
+    eventually("the new rules serve", || migration.stderr().contains("\nRemoving the standby"));
     lab.api.set_endpoints("edge", &[]);
     let report = migration.wait().success().json();
     let [asked, answered] =
@@ -86,9 +86,9 @@ fn the_new_rules_serve_while_felix_is_waited_for_through_its_restart() {
     let felix = start();
     let migration =
         lab.spawn_proxyshift(&format!("migrate --exec '{}'", lab.restart_command(Proxy::mode("iptables"))));
-    eventually("the residue has gone", || migration.stdout().contains("\ntidy"));
+    eventually("the residue has gone", || migration.stdout().contains("\nRemoving leftovers"));
     assert!(!lab.sh("nft list tables").contains("proxyshift\n") && migration.is_running());
     drop(felix);
     let _felix = start();
-    migration.wait().success().says("\nwatch");
+    migration.wait().success().says("\nWatching real traffic");
 }

@@ -7,7 +7,7 @@ use proxyshift_state::Error;
 use serde_json::json;
 use tracing::warn;
 
-use super::{Queue, same_request};
+use super::{Queue, Waiting, asker, same_request};
 use crate::{
     daemon::runner::Runner,
     requests::{Outcome, Try, ended},
@@ -78,7 +78,10 @@ impl Queue<'_> {
     /// Whether an abort waits behind this request.
     pub(super) fn gives_way(&self, status: &Status) -> bool {
         !is_abort(&status.request)
-            && self.waiting.iter().any(|(value, shown)| self.is_new_abort(value, shown.as_ref()))
+            && self
+                .waiting
+                .iter()
+                .any(|Waiting { value, shown, .. }| self.is_new_abort(value, shown.as_ref()))
     }
 
     fn is_new_abort(&self, value: &str, shown: Option<&Status>) -> bool {
@@ -130,7 +133,7 @@ impl Queue<'_> {
             earlier: earlier.filter(|_| !aborts),
             ..Options::default()
         };
-        runner.start(lock, request, options, soak, room);
+        runner.start(lock, request, options, soak, room, asker(status));
         if gives_way {
             runner.abort();
         }

@@ -23,6 +23,13 @@ const MOST_WAITING: usize = 16;
 /// Left free in a status for its end time, and for what a resumed or repeated one says first.
 const SPARE_BYTES: usize = 400;
 
+struct Waiting {
+    value: String,
+    asked_by: Option<String>,
+    /// The status that the Node carried with it.
+    shown: Option<Status>,
+}
+
 pub struct Queue<'a> {
     host: &'a Host,
     view: &'a watch::Sender<View>,
@@ -30,7 +37,7 @@ pub struct Queue<'a> {
     /// Why the ledger on disk must not be replaced.
     frozen: Option<Arc<Error>>,
     unsaved: bool,
-    waiting: VecDeque<(String, Option<Status>)>,
+    waiting: VecDeque<Waiting>,
     /// Set while the latest request is one that an earlier run began: what to say before its outcome.
     preface: Option<String>,
     /// The runner has the latest request.
@@ -67,11 +74,11 @@ impl<'a> Queue<'a> {
         }
     }
 
-    pub fn offer(&mut self, value: String, shown: Option<Status>, runner: &Runner) {
+    pub fn offer(&mut self, value: String, asked_by: Option<String>, shown: Option<Status>, runner: &Runner) {
         self.interrupt_for(&value, shown.as_ref(), runner);
-        self.waiting.push_back((value, shown));
+        self.waiting.push_back(Waiting { value, asked_by, shown });
         if self.waiting.len() > MOST_WAITING
-            && let Some((value, _)) = self.waiting.pop_front()
+            && let Some(Waiting { value, .. }) = self.waiting.pop_front()
         {
             let message = format!("{value}: dropped, as {MOST_WAITING} later requests are waiting");
             warn!("{}", printable(&message));
@@ -101,8 +108,8 @@ impl<'a> Queue<'a> {
         if let Some(status) = self.ledger.latest().filter(|status| !status.phase.is_final()) {
             return self.attempt(status.clone(), runner, refresh);
         }
-        let Some((value, shown)) = self.waiting.pop_front() else { return false };
-        self.admit(self.with_waivers(Status::begin(&value, Timestamp::now())), shown);
+        let Some(Waiting { value, asked_by, shown }) = self.waiting.pop_front() else { return false };
+        self.admit(self.with_waivers(Status { asked_by, ..Status::begin(&value, Timestamp::now()) }), shown);
         true
     }
 
@@ -163,7 +170,10 @@ impl<'a> Queue<'a> {
                     None => return false,
                 }
             }
-            Ok(request) => requests::run(&Context { host: self.host, waivers: &waivers, room }, &request),
+            Ok(request) => requests::run(
+                &Context { host: self.host, waivers: &waivers, asked_by: &asker(&status), room },
+                &request,
+            ),
             Err(error) => Try::Done(ended(Phase::Rejected, format!("{error}"))),
         };
         let attempt = match attempt {
@@ -221,6 +231,10 @@ impl<'a> Queue<'a> {
         self.unsaved = saved.is_err();
         saved
     }
+}
+
+fn asker(status: &Status) -> String {
+    status.asked_by.clone().unwrap_or("an annotation".into())
 }
 
 /// An earlier outcome, marked so that nobody takes it for a new one.

@@ -24,7 +24,13 @@ const TOOLS: [Mark; 4] = [
 
 /// A distribution or cloud, which takes no files from the operator.
 pub fn provider(object: &Value) -> Option<&'static str> {
-    marked(object, &PROVIDERS).or(is_managed_by(object, "eks").then_some("EKS"))
+    // Before 1.13, Talos leaves no mark but the name that it gives kube-proxy's kubeconfig.
+    let mut volumes = items(&object["spec"]["template"]["spec"]["volumes"]);
+    let is_talos = is_managed_by(object, "talos")
+        || volumes.any(|one| one["configMap"]["name"] == "kubeconfig-in-cluster");
+    marked(object, &PROVIDERS)
+        .or(is_managed_by(object, "eks").then_some("EKS"))
+        .or(is_talos.then_some("Talos"))
 }
 
 /// A tool that applies the operator's own files.

@@ -126,7 +126,7 @@ impl Driver<'_> {
             }
             Effect::SaveJournal(journal) => host.state.write(records::JOURNAL, &Stored(*journal))?,
             Effect::RemoveJournal => host.state.remove(records::JOURNAL)?,
-            Effect::SaveHistory(history) => host.state.write(records::HISTORY, &Stored(history))?,
+            Effect::SaveLastMove(history) => host.state.write(records::LAST_MOVE, &Stored(history))?,
             Effect::SaveBaseline(Some(baseline)) => host.state.write(records::BASELINE, &Stored(baseline))?,
             Effect::SaveBaseline(None) => host.state.remove(records::BASELINE)?,
             Effect::SaveRoutes => self.routes()?.save(&host.state)?,

@@ -8,7 +8,7 @@ use proxyshift_model::{
 
 use super::context::{Context, Transition};
 use crate::{
-    Attempt, Baseline, Copied, Direction, Effect, Event, Failure, Fault, History, Input, Journal, Look,
+    Attempt, Baseline, Copied, Direction, Effect, Event, Failure, Fault, Input, Journal, LastMove, Look,
     Records, Report, Request, Span,
 };
 
@@ -31,7 +31,7 @@ pub(super) struct Start {
     /// Of an earlier boot. The kernel has forgotten all that it is about.
     cut_short: Option<Journal>,
     damage: Option<Fault>,
-    history: Option<Result<History, Fault>>,
+    history: Option<Result<LastMove, Fault>>,
     frontends: usize,
 
     began: Duration,

@@ -209,7 +209,7 @@ impl World {
             }
             Effect::SaveJournal(journal) => self.write(|disk| disk.journal = Some(*journal))?,
             Effect::RemoveJournal => node.disk.journal = None,
-            Effect::SaveHistory(history) => self.write(|disk| disk.history = Some(history))?,
+            Effect::SaveLastMove(history) => self.write(|disk| disk.history = Some(history))?,
             Effect::SaveBaseline(baseline) => self.write(|disk| disk.baseline = baseline)?,
             Effect::SaveRoutes => self.save_routes()?,
             Effect::WatchServices if self.schedule.api == Api::Answers && !node.is_api_watched => {

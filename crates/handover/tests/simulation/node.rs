@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use proxyshift_handover::{Baseline, History, Journal, Now};
+use proxyshift_handover::{Baseline, Journal, LastMove, Now};
 use proxyshift_model::{Family, Form, KubeProxy, Mode, Observation, ProxyProcess, SyncState};
 
 /// Each Service's one backend, by its number. All have both IP families.
@@ -57,7 +57,7 @@ pub enum Happening {
 pub struct Disk {
     pub journal: Option<Journal>,
     pub routes: Option<Services>,
-    pub history: Option<History>,
+    pub history: Option<LastMove>,
     pub baseline: Option<Baseline>,
     pub is_full: bool,
 }

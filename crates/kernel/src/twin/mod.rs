@@ -17,6 +17,7 @@ pub use network::{Interface, Network, Route};
 use nix::sched::{CloneFlags, setns, unshare};
 pub use program::{Program, Running};
 use rulesets::Rulesets;
+use serde::{Deserialize, Serialize};
 pub use trace::{Hit, Tracer};
 
 use crate::{
@@ -26,6 +27,8 @@ use crate::{
     ruleset::TableId,
 };
 
+/// A bundle stores one, so its fields are a stored format.
+#[derive(Serialize, Deserialize)]
 pub struct Image {
     pub network: Network,
     rulesets: Rulesets,

@@ -1,6 +1,7 @@
 //! Every ruleset, and the sets, counters and virtual servers that go with them.
 
 use proxyshift_model::Backend;
+use serde::{Deserialize, Serialize};
 
 use super::Network;
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
     xtables::Blob,
 };
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Rulesets {
     counters: Vec<Counter>,
     /// Rules name a set by its index, which is its place here.

@@ -61,6 +61,17 @@ pub(super) fn read<'a>(links: impl Iterator<Item = &'a str>) -> Vec<(PathBuf, St
         .collect()
 }
 
+/// Whether [`read`] could have given it.
+pub(super) fn is_copied(path: &Path) -> bool {
+    let of_a_link = match Vec::from_iter(path.as_os_str().as_bytes().split(|&byte| byte == b'/'))[..] {
+        [family, b"conf", link, name] if link != b".." => {
+            OF_A_LINK.iter().any(|known| (known.0.as_bytes(), known.1.as_bytes()) == (family, name))
+        }
+        _ => false,
+    };
+    of_a_link || OF_THE_NAMESPACE.iter().any(|known| path.as_os_str() == *known)
+}
+
 /// One that this kernel lacks is no error.
 pub(super) fn write(path: &Path, value: &str) -> Result<(), Error> {
     match fs::write(Path::new(ROOT).join(path), value) {
@@ -68,5 +79,25 @@ pub(super) fn write(path: &Path, value: &str) -> Result<(), Error> {
             Err(Error::io(format!("set the twin's sysctl {}", path.display()), &cause))
         }
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_copy_can_name_no_other_file() {
+        assert!(read(["lo"].into_iter()).iter().all(|(path, _)| is_copied(path)));
+        assert!(is_copied(Path::new("ipv4/conf/eth0.1/rp_filter")));
+        for path in [
+            "/etc/passwd",
+            "ipv4/conf/../forwarding",
+            "../kernel/panic",
+            "netfilter/nf_conntrack_max",
+            "/ipv4/ip_forward",
+        ] {
+            assert!(!is_copied(Path::new(path)), "{path}");
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use proxyshift_model::Family;
+use serde::{Deserialize, Serialize};
 
 use super::{
     blob::{self, Entry, Layout, Span},
@@ -13,6 +14,7 @@ use crate::{Error, Pruning, ruleset::TableId};
 
 const MALFORMED: Error = Error::Malformed("an x_tables table");
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Blob {
     id: TableId,
     family: Family,

@@ -11,6 +11,7 @@ use nix::{
     sys::socket::{AddressFamily, SockFlag, SockType, socket},
 };
 use proxyshift_model::Family;
+use serde::{Deserialize, Serialize};
 
 use super::{blob, extensions::Struct};
 use crate::{
@@ -63,6 +64,7 @@ pub(crate) fn read_table(family: Family, name: &str, wants_rules: WantsRules<'_>
 }
 
 /// A table as the kernel gives it: its `ipt_getinfo` and its `ipt_get_entries`.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Raw {
     info: Vec<u8>,
     buffer: Vec<u8>,
@@ -133,6 +135,9 @@ pub(super) fn read_raw(family: Family, name: &str) -> Result<Raw, Error> {
 pub(super) fn replace(family: Family, name: &str, table: &Raw) -> Result<(), Error> {
     const REPLACE: i32 = 64;
     let failed = |errno| Error::Kernel { action: format!("copy the {family} x_tables table {name}"), errno };
+    if table.info.len() != INFO_SIZE || table.buffer.len() < ENTRIES_HEADER {
+        return Err(failed(Errno::EINVAL));
+    }
     let (socket, level) = open(family).map_err(failed)?;
     let old_count = word(&info(&socket, level, name).map_err(failed)?, COUNT);
     let mut old_counters = vec![[0_u64; 2]; old_count as usize];

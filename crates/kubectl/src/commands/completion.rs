@@ -47,7 +47,13 @@ pub fn for_kubectl(mut cli: Command, words: &[String]) -> String {
         None if typed.starts_with('-') => {
             command.get_arguments().filter_map(Arg::get_long).map(|name| format!("--{name}")).collect()
         }
-        None => command.get_subcommands().map(|command| command.get_name().to_owned()).collect(),
+        None => {
+            let values = command
+                .get_positionals()
+                .flat_map(Arg::get_possible_values)
+                .map(|value| value.get_name().to_owned());
+            command.get_subcommands().map(|command| command.get_name().to_owned()).chain(values).collect()
+        }
     };
     // The last line says: do not fall back on file names.
     candidates
@@ -72,6 +78,7 @@ mod tests {
             ("rollout --to ip", "iptables ipvs :4"),
             ("status -o y", "yaml :4"),
             ("status -l ", ":4"),
+            ("explain forw", "forward-policy :4"),
         ] {
             let words = Vec::from_iter(line.split(' ').map(str::to_owned));
             assert_eq!(for_kubectl(crate::cli::Cli::command(), &words).replace('\n', " ").trim(), expected);

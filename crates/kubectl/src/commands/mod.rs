@@ -1,6 +1,9 @@
 pub mod audit;
+pub mod bundle;
+pub mod check;
 pub mod completion;
 pub mod finalize;
+pub mod history;
 pub mod prepare;
 pub mod report;
 pub mod rollback;

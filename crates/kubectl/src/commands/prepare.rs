@@ -113,7 +113,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     format.show(page);
 
     if !args.consent.dry_run {
-        args.consent.ask("No pod is restarted. Go ahead?")?;
+        args.consent.ask(connection, "No pod is restarted. Go ahead?")?;
         // A node may have joined while the question was open.
         refuse_if_unsafe(&split, stock, to, &Fleet::list(&api, "").await?)?;
         apply(&api, &split, to, present.is_none().then_some(&new_map), &second).await?;

@@ -34,7 +34,7 @@ pub struct Args {
 
 pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow::Result<Exit> {
     let api = connection.open().await?;
-    let mut requests = Requests::new(&api, Fleet::list(&api, &args.selection.selector).await?);
+    let mut requests = Requests::new(&api, Fleet::list(&api, &args.selection.selector).await?, format).await;
     ensure!(!requests.fleet.nodes.is_empty(), "no Linux node is selected");
     refuse_beside_controller(&api).await?;
     let moving = requests
@@ -46,8 +46,8 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     if !moving.is_empty() {
         format.say(HEADING, format!("Moving now, and aborted first: {}", some_of(&moving)));
         if !args.consent.dry_run {
-            args.consent.ask("Abort them?")?;
-            requests.progress = Some(format);
+            args.consent.ask(connection, "Abort them?")?;
+            requests.tells = true;
             // One that was too late, or only ended a soak, is found below.
             requests.ask_all(&moving, "abort").await?;
             let stuck =
@@ -86,9 +86,10 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         format.print(|| data, |page| page.line(GOOD, "Nothing was changed."));
         return Ok(Exit::Done);
     }
-    args.consent.ask("Go ahead?")?;
+    args.consent.ask(connection, "Go ahead?")?;
 
     let mut mover = Mover::new(requests, connection, format, to, None);
+    mover.requests.expected = names.len();
     let goal = Goal::Back(None);
     let result = if let Switch::ArmAll(manager) = switch {
         mover.arm_all(&names, &goal.request(), manager).await

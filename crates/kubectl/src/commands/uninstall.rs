@@ -87,7 +87,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         format.print(|| data, |page| page.line(GOOD, "Nothing was changed."));
         return Ok(Exit::Done);
     }
-    args.consent.ask("Go ahead?")?;
+    args.consent.ask(connection, "Go ahead?")?;
     // A move may have begun while the question was open.
     at_rest(&api).await?;
 

@@ -76,12 +76,12 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         return Ok(Exit::Done);
     }
     if !args.no_probes {
-        args.consent.ask("They are removed afterwards. Go ahead?")?;
+        args.consent.ask(connection, "They are removed afterwards. Go ahead?")?;
     }
 
     let mut results = Vec::new();
     for fleet in fleets {
-        results.push(verify(Requests::new(&api, fleet), args).await?);
+        results.push(verify(Requests::new(&api, fleet, format).await, args).await?);
     }
     let comparison = results.get(1).map(|old| compare(old, &results[0]));
     let is_worse = comparison.as_ref().is_some_and(|comparison| {

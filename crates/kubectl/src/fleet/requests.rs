@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_fleet::{Fleet, NODES};
 use proxyshift_model::{Stage, Status, keys};
-use proxyshift_rollout::{Change, Reply, Tracker};
-use proxyshift_terminal::{BAD, Format, GOOD, PLAIN};
+use proxyshift_rollout::{Change, Reply, Tracker, some_of};
+use proxyshift_terminal::{BAD, Format, GOOD, PLAIN, progress};
 use serde_json::{Value, json};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -18,13 +18,17 @@ pub struct Requests {
     pub api: Rest,
     pub fleet: Fleet,
     pub tracker: Tracker,
-    /// Where each step is shown as it happens.
-    pub progress: Option<Format>,
+    format: Format,
+    /// Whether each node's steps and end are printed.
+    pub tells: bool,
+    /// How many nodes will be asked in all, where that is known.
+    pub expected: usize,
 }
 
 impl Requests {
-    pub fn new(api: &Rest, fleet: Fleet) -> Requests {
-        Requests { api: api.clone(), fleet, tracker: Tracker::default(), progress: None }
+    pub async fn new(api: &Rest, fleet: Fleet, format: Format) -> Requests {
+        let api = api.user_name().await.map_or(api.clone(), |user| api.on_behalf_of(&user));
+        Requests { api, fleet, tracker: Tracker::default(), format, tells: false, expected: 0 }
     }
 
     /// `action` is a request without its id.
@@ -60,7 +64,9 @@ impl Requests {
         let mut unheard = Vec::new();
         for (name, change) in self.tracker.update(&self.fleet.nodes, Timestamp::now()) {
             let line = match change {
-                Change::Progress { before, now } => news(before.as_deref(), &now).map(|news| (PLAIN, news)),
+                Change::Progress { before, now } => {
+                    news(before.as_deref(), &now, !progress::has_bar()).map(|news| (PLAIN, news))
+                }
                 Change::Ended(reply) => Some((
                     if reply.is_success() { GOOD } else { BAD },
                     format!("{}. {}", reply.outcome(), reply.message),
@@ -70,21 +76,38 @@ impl Requests {
                     continue;
                 }
             };
-            self.progress
-                .zip(line)
-                .inspect(|(format, (style, text))| format.say(*style, format!("{name}: {text}")));
+            line.filter(|_| self.tells)
+                .inspect(|(style, text)| self.format.say(*style, format!("{name}: {text}")));
         }
+        self.show_progress();
         let withdrawn = json!({ "metadata": { "annotations": { keys::REQUEST_ANNOTATION: null } } });
         patch_nodes(&self.api, &unheard, &withdrawn).await
+    }
+
+    fn show_progress(&self) {
+        let mut doing = BTreeMap::<_, Vec<_>>::new();
+        for (name, status) in self.tracker.statuses() {
+            doing
+                .entry(status.map_or("Waiting for the agent".to_owned(), Status::activity))
+                .or_default()
+                .push(name);
+        }
+        if doing.is_empty() {
+            return drop(progress::clear());
+        }
+        let (done, open) = (self.tracker.replies.len(), self.tracker.statuses().count());
+        let all = self.expected.max(done + open);
+        let parts = Vec::from_iter(doing.iter().map(|(what, names)| format!("{}: {what}", some_of(names))));
+        progress::show(self.format, done, all, &format!("{}; {done} of {all} done", parts.join("; ")));
     }
 }
 
 /// An agent puts each new notice in front of its message.
-fn news(before: Option<&Status>, now: &Status) -> Option<String> {
+fn news(before: Option<&Status>, now: &Status, with_steps: bool) -> Option<String> {
     let (step, message) = before.map_or((&Stage::Running, ""), |old| (&old.step, &old.message));
     match now.message.strip_suffix(message).unwrap_or(&now.message).trim() {
-        "" => (now.step != *step).then(|| now.step.to_string()),
-        notice => Some(format!("{}: {notice}", now.step)),
+        "" => (now.step != *step && with_steps).then(|| now.activity()),
+        notice => Some(notice.to_owned()),
     }
 }
 
@@ -115,12 +138,12 @@ mod tests {
         };
         for (before, now, shown) in [
             (None, at("running", ""), None),
-            (None, at("serve", ""), Some("serve")),
-            (Some(at("serve", "One.")), at("switch", "One."), Some("switch")),
-            (Some(at("switch", "One.")), at("switch", "Two. One."), Some("switch: Two.")),
-            (Some(at("sync", "One.")), at("sync", "Turning back."), Some("sync: Turning back.")),
+            (None, at("serve", ""), Some("Starting the standby")),
+            (Some(at("serve", "One.")), at("switch", "One."), Some("Restarting kube-proxy")),
+            (Some(at("switch", "One.")), at("switch", "Two. One."), Some("Two.")),
+            (Some(at("sync", "One.")), at("sync", "Turning back."), Some("Turning back.")),
         ] {
-            assert_eq!(news(before.as_ref(), &now).as_deref(), shown);
+            assert_eq!(news(before.as_ref(), &now, true).as_deref(), shown);
         }
     }
 }

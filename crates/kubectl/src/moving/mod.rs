@@ -50,13 +50,13 @@ pub struct Mover<'a> {
 
 impl<'a> Mover<'a> {
     pub fn new(
-        requests: Requests,
+        mut requests: Requests,
         connection: &'a Connection,
         format: Format,
         to: Mode,
         image: Option<&'a str>,
     ) -> Self {
-        let requests = Requests { progress: Some(format), ..requests };
+        requests.tells = true;
         Mover {
             requests,
             connection,
@@ -275,6 +275,7 @@ impl<'a> Mover<'a> {
 
     /// Prints how it ended.
     pub fn conclude(self, result: anyhow::Result<()>, mut data: Value, next: &str) -> Exit {
+        proxyshift_terminal::progress::clear();
         let arrived = counted(
             self.requests.tracker.replies.values().filter(|answer| answer.is_success()).count(),
             "node",
@@ -292,6 +293,9 @@ impl<'a> Mover<'a> {
         };
         (data["nodes"], data["message"]) = (json!(self.requests.tracker.replies), json!(message.trim()));
         self.format.print(|| data, |page| page.line(style, message.trim()));
+        if let Some((node, _)) = self.requests.tracker.replies.iter().find(|(_, reply)| !reply.is_success()) {
+            self.format.say(PLAIN, format!("For its steps and the cause: kubectl proxyshift history {node}"));
+        }
         exit
     }
 }

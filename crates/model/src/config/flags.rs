@@ -62,6 +62,19 @@ impl Flags {
         Flags(flags)
     }
 
+    /// What k3s and RKE2 make of their `kube-proxy-arg` items. They always pass a mode. `NAME+=` adds a value
+    /// last, and `NAME-=` first.
+    pub fn of_k3s<S: AsRef<str>>(items: &[S]) -> Flags {
+        let mut flags = vec![("proxy-mode".to_owned(), Some("iptables".to_owned()))];
+        for item in items.iter().map(|item| item.as_ref().trim().trim_start_matches('-')) {
+            let (name, value) = item.split_once('=').unwrap_or((item, "true"));
+            let place = if name.ends_with('-') { 0 } else { flags.len() };
+            flags
+                .insert(place, (name.trim_end_matches(['+', '-']).replace('_', "-"), Some(value.to_owned())));
+        }
+        Flags(flags)
+    }
+
     /// As a command line again, without the flags that are `left_out`.
     pub fn arguments(&self, left_out: &[&str]) -> impl Iterator<Item = String> {
         let kept = self.0.iter().filter(|(name, _)| !left_out.contains(&name.as_str()));

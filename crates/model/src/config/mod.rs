@@ -9,6 +9,7 @@ mod translate;
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{Mode, first_document, printable};
@@ -17,7 +18,8 @@ pub use flags::Flags;
 pub use translate::{Setting, Translation};
 
 /// The kube-proxy settings that matter to a change of mode, with kube-proxy's defaults filled in.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ProxyConfig {
     /// `None` when unset: the release's default then applies.
     pub mode: Option<Mode>,
@@ -49,7 +51,7 @@ pub struct ProxyConfig {
 ///
 /// From 1.31 to 1.35 `/configz` keeps only the running mode's `masqueradeAll` and periods, so there
 /// the other modes show defaults: ask the stored configuration about those.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModeSettings {
     pub masquerade_all: bool,
     pub masquerade_bit: u8,
@@ -58,7 +60,7 @@ pub struct ModeSettings {
 }
 
 /// Zero leaves the kernel's value alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IpvsTimeouts {
     pub tcp: Duration,
     pub tcp_fin: Duration,
@@ -66,7 +68,7 @@ pub struct IpvsTimeouts {
 }
 
 /// How kube-proxy tells the cluster's own traffic from the rest.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DetectLocal {
     #[default]
     ClusterCidr,

@@ -75,13 +75,8 @@ pub(super) fn rehearsal(facts: &Facts) -> Finding {
         });
         parts.push(finding.evidence([line(gap)]));
     }
-    let (all, changed) =
-        (rehearsal.flows.len(), rehearsal.flows.iter().filter(|tried| tried.changed).count());
     let gaps: Vec<&str> = rehearsal.not_rehearsed.iter().map(|gap| &*gap.what).collect();
-    Finding::combine(
-        parts,
-        &format!("{} tried, {changed} changed; not rehearsed: {}", counted(all, "flow"), gaps.join("; ")),
-    )
+    Finding::combine(parts, &format!("{}; not rehearsed: {}", rehearsal.count(), gaps.join("; ")))
 }
 
 fn line(tried: &Tried, change: &Change) -> String {

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 
 use crate::facts::{REHEARSAL, replacement};
 use proxyshift_model::{Finding, Preflight};
+use proxyshift_rehearsal::Rehearsal;
 
 use crate::Facts;
 
@@ -34,5 +35,24 @@ pub fn judge(facts: &Facts, waived: BTreeSet<String>) -> Preflight {
         };
         Finding { id: (*id).to_owned(), ..all }
     };
-    Preflight::new(facts.target, all().map(finding).collect(), waived, replacement(facts).is_none())
+    let report =
+        Preflight::new(facts.target, all().map(finding).collect(), waived, replacement(facts).is_none());
+    Preflight { rehearsed: facts.rehearsal().map(Rehearsal::count), ..report }
+}
+
+#[cfg(test)]
+mod tests {
+    use proxyshift_model::{explanations, finding_ids};
+
+    use super::*;
+
+    #[test]
+    fn the_manual_says_of_every_finding_what_it_means_and_what_to_do() {
+        assert_eq!(BTreeSet::from_iter(ids()), finding_ids().collect());
+        for (id, text) in explanations() {
+            for part in ["What it means:", "\nWhy it matters:", "\nWhat to do:"] {
+                assert!(text.contains(part), "{id} lacks {part}");
+            }
+        }
+    }
 }

@@ -10,7 +10,7 @@ use proxyshift_dataplane::catalogue;
 use proxyshift_kernel::ruleset::Rule;
 use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::{ClusterNetwork, Severity};
-use proxyshift_rehearsal::{AskedFlow, Error, Node, Rehearsal, rehearse};
+use proxyshift_rehearsal::{AskedFlow, Error, Node, Recording, Rehearsal, rehearse};
 
 use super::{Facts, grade, replacement, traffic::primary};
 
@@ -36,6 +36,26 @@ impl Facts {
     }
 
     pub fn rehearse(&self, how: &Rehearsing<'_>) -> Rehearsed {
+        let wants_fix = |flow: &_, change: &_| {
+            let (id, status) = grade(self, flow, change);
+            status != Severity::Pass && (how.wants_fix)(id, status)
+        };
+        let (result, primary) =
+            self.with_node(how, |node| rehearse(node, self.target, how.asked, &wants_fix));
+        Rehearsed { result, primary }
+    }
+
+    /// All that it takes to rehearse on another machine.
+    pub fn record(&self, how: &Rehearsing<'_>) -> Result<Recording, Error> {
+        self.with_node(how, Recording::of).0
+    }
+
+    /// Also gives the primary addresses.
+    fn with_node<T>(
+        &self,
+        how: &Rehearsing<'_>,
+        work: impl FnOnce(Node<'_>) -> T,
+    ) -> (T, Vec<(IpAddr, &'static str)>) {
         let cluster = self.proxy().and_then(|_| (how.cluster)());
         let host = ProcessView::of_root(how.host_root).ok();
         let primary =
@@ -43,6 +63,7 @@ impl Facts {
         let node = Node {
             host_root: how.host_root,
             observation: &self.observation,
+            recorded: None,
             primary: &Vec::from_iter(primary.iter().map(|(address, _)| *address)),
             pod_ranges: cluster.as_ref().map_or(&[], |cluster| &cluster.pod_ranges),
             service_ranges: cluster.as_ref().map(|cluster| &cluster.service_ranges[..]),
@@ -50,11 +71,7 @@ impl Facts {
                 self.failover_addresses().iter().map(|one| (one.address, one.link.clone())),
             ),
         };
-        let wants_fix = |flow: &_, change: &_| {
-            let (id, status) = grade(self, flow, change);
-            status != Severity::Pass && (how.wants_fix)(id, status)
-        };
-        Rehearsed { result: rehearse(node, self.target, how.asked, &wants_fix), primary }
+        (work(node), primary)
     }
 
     /// Changes with what a rehearsal depends on: others' rules, the node's addresses, kube-proxy and its

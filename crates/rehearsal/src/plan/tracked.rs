@@ -14,12 +14,15 @@ use crate::{ClientKind, Error, Flow, Origin, Target};
 const MOST_CLASSES: usize = 256;
 const MOST_OF_A_CLASS: usize = 4;
 
-/// Each with whether the node translated it.
-pub fn tracked(ground: &Ground<'_>) -> Result<BTreeMap<Flow, bool>, Error> {
+/// Each with whether the node translated it. `recorded` ones stand for this kernel's.
+pub fn tracked(
+    ground: &Ground<'_>,
+    recorded: Option<&[conntrack::Flow]>,
+) -> Result<BTreeMap<Flow, bool>, Error> {
     let mut classes: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     let mut flows = BTreeMap::new();
     let named = Prefixes::new(ground.named.sources.keys().map(|&network| (network, ())));
-    conntrack::for_each(|entry| {
+    let offer = |entry: conntrack::Flow| {
         let (from, to) = (entry.original.source.ip(), entry.original.destination);
         // Our own probes try every address, and are nobody's use of it.
         let is_ours = entry.backend().port() == ECHO_PORT || to.ip() == OWN_LOOPBACK;
@@ -53,6 +56,10 @@ pub fn tracked(ground: &Ground<'_>) -> Result<BTreeMap<Flow, bool>, Error> {
                 flows.insert(flow, entry.is_diverted());
             }
         }
-    })?;
+    };
+    match recorded {
+        Some(entries) => entries.iter().cloned().for_each(offer),
+        None => conntrack::for_each(offer)?,
+    }
     Ok(flows)
 }

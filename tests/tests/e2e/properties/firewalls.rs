@@ -68,7 +68,7 @@ fn try_one(lab: &Lab, rng: &mut Rng) {
     let rehearsal = lab.proxyshift(&format!("rehearse --to {to} -o json")).json();
     let migrate = |waived: &str| {
         lab.proxyshift(&format!(
-            "migrate --to {to} -o json {waived} --exec '{}'",
+            "migrate --to {to} --soak 0 -o json {waived} --exec '{}'",
             lab.restart_command(proxy(to))
         ))
         .json()

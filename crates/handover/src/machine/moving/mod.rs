@@ -7,7 +7,7 @@ mod watch;
 
 use std::{collections::BTreeSet, time::Duration};
 
-use proxyshift_model::{Mode, Phase, ProcessId, Step, counted};
+use proxyshift_model::{Form, Mode, Phase, ProcessId, Step, counted};
 
 use self::{
     arrive::Comparisons,
@@ -16,7 +16,8 @@ use self::{
 };
 use super::context::{Context, Transition};
 use crate::{
-    Attempt, Direction, Effect, Event, Failure, History, Input, Journal, Look, SwitchStatus, startup::Startup,
+    Attempt, Direction, Effect, Event, Failure, Input, Journal, LastMove, Look, SwitchStatus,
+    startup::Startup,
 };
 
 pub(super) struct Move {
@@ -30,6 +31,8 @@ pub(super) struct Move {
     old_seen: Option<Duration>,
     /// When the next was first seen.
     new_seen: Option<Duration>,
+    /// How kube-proxy runs here, once one has been seen.
+    form: Option<Form>,
     /// A switch command that an earlier run started.
     orphan: Option<ProcessId>,
     /// Calico's, from before the switch.
@@ -89,6 +92,7 @@ impl Move {
             deadline,
             old_seen: None,
             new_seen: None,
+            form: None,
             orphan,
             felix: None,
             handed_over: deadline,
@@ -126,6 +130,11 @@ impl Move {
                 self.enter(first_step(&self.journal, false, &look), cx)
             }
             (Task::Serve, Input::Observed(look)) => {
+                self.form = look
+                    .observation
+                    .proxy()
+                    .and_then(|proxy| Some(proxy.process.as_ref()?.form))
+                    .or(self.form);
                 cx.follow(&self.journal, &look);
                 // The probes and the carry-over leave no time to look at the rules.
                 cx.follow_api(true);
@@ -196,7 +205,9 @@ impl Move {
             Step::Carry => return self.then(Task::Carried, [Effect::CarryFlows], cx),
             Step::Switch => return self.begin_switch(cx),
             Step::Remove => Task::Remove,
-            Step::Sync => Task::Sync(Startup::new(self.journal.goal()), Waiting::for_sync(&self.journal, cx)),
+            Step::Sync => {
+                Task::Sync(Startup::new(self.journal.goal(), self.form), Waiting::for_sync(&self.journal, cx))
+            }
             Step::Compare => return self.compare(Comparisons::default(), cx),
             Step::Tidy => return self.remove_objects(None, cx),
             Step::Yield => Task::Yield,
@@ -236,7 +247,7 @@ impl Move {
             return self.enter(next, cx);
         }
         if !is_way_back && from != to {
-            cx.attempt(Effect::SaveHistory(History { from, to, is_rollback, finished: cx.now.date }));
+            cx.attempt(Effect::SaveLastMove(LastMove { from, to, is_rollback, finished: cx.now.date }));
         }
         cx.attempt(Effect::Drain);
         cx.attempt(Effect::RemoveJournal);

@@ -11,6 +11,7 @@ use std::{
 use ipnet::IpNet;
 use nix::errno::Errno;
 use proxyshift_model::Family;
+use serde::{Deserialize, Serialize};
 
 use super::{in_new_namespace, sysctls};
 use crate::{
@@ -28,7 +29,7 @@ const ADDRESS: usize = 8;
 const ROUTE: usize = 12;
 const QDISC: usize = 20;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Network {
     pub interfaces: Vec<Interface>,
     /// The unicast ones, of every table.
@@ -43,7 +44,7 @@ pub struct Network {
     sysctls: Vec<(PathBuf, String)>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Interface {
     pub link: Link,
     /// The bridge, bond or VRF that it is a port of.
@@ -53,7 +54,7 @@ pub struct Interface {
     group: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub destination: IpNet,
     /// The first one, if it has several.
@@ -85,12 +86,25 @@ impl Network {
         let source = |rule: &Vec<u8>| IpNet::new(address_from(after(rule, ROUTE).bytes(2)?)?, rule[2]).ok();
         network.routed_sources = network.rule_messages.iter().filter_map(source).collect();
         network.sysctls = sysctls::read(network.interfaces.iter().map(|one| &*one.link.name));
+        network.fit_this_kernel().map(|()| network)
+    }
+
+    /// One that was read elsewhere needs this before a twin is built from it. It may come from anyone.
+    pub fn fit_this_kernel(&mut self) -> Result<(), Error> {
+        let lists =
+            [(&self.address_messages, ADDRESS), (&self.route_messages, ROUTE), (&self.rule_messages, ROUTE)];
+        let last = self.interfaces.iter().map(|one| one.link.index).max().unwrap_or(0);
+        if lists.iter().any(|(messages, header)| messages.iter().any(|one| one.len() < *header))
+            || !self.sysctls.iter().all(|(path, _)| sysctls::is_copied(path))
+            || i32::try_from(last).is_err()
+        {
+            return Err(Error::Malformed("a copy of a node's network"));
+        }
         let built_in = in_new_namespace(links::read)?;
         let taken = built_in.iter().map(|link| link.index).filter(|&index| index != LOOPBACK);
-        let free =
-            network.interfaces.iter().map(|one| one.link.index).chain(taken.clone()).max().unwrap_or(0);
-        network.renumbered = taken.zip(free + 1..).collect();
-        Ok(network)
+        let free = taken.clone().fold(last, u32::max);
+        self.renumbered = taken.zip(free + 1..).collect();
+        Ok(())
     }
 
     pub fn interface(&self, index: u32) -> Option<&Interface> {

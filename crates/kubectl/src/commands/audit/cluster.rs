@@ -7,14 +7,14 @@ use serde::Serialize;
 
 use super::{
     check::{Check, State},
-    context_name, deprecated, ingresses, metrics_api,
+    deprecated, ingresses, metrics_api,
     pools::{self, Pool},
     proxy::{self, Source},
     replacement::{self, DaemonSets},
     services::{self, Services},
     static_pods, webhooks,
 };
-use crate::{connection::Connection, fleet::Fleet, fleet::Selection};
+use crate::{connection::Connection, distribution::Distribution, fleet::Fleet, fleet::Selection};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Cluster {
@@ -22,6 +22,8 @@ pub struct Cluster {
     /// Why nothing at all could be read.
     pub error: Option<String>,
     pub version: Option<String>,
+    /// `None` if it is none that we know.
+    pub distribution: Option<Distribution>,
     /// Each of these is `None` if it could not be read.
     pub kube_proxy: Option<Vec<Source>>,
     pub replacements: Option<Vec<&'static str>>,
@@ -34,7 +36,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn audit(connection: Connection, selection: &Selection) -> Cluster {
-        let mut cluster = Cluster { context: context_name(&connection), ..Cluster::default() };
+        let mut cluster = Cluster { context: connection.context_name(), ..Cluster::default() };
         cluster.error = cluster.read(&connection, selection).await.err().map(|error| error.to_string());
         cluster
     }
@@ -68,6 +70,9 @@ impl Cluster {
         let is_replaced = self.replacements.as_ref().is_some_and(|found| !found.is_empty());
         let declared = proxy::read(api, sets.as_ref().ok(), fleet.as_ref(), release).await;
         self.kube_proxy = declared.as_ref().ok().map(|declared| declared.sources.clone());
+        let manager = self.kube_proxy.iter().flatten().find_map(|source| source.managed_by);
+        self.distribution =
+            Distribution::find(api, manager, nodes.into_iter().flat_map(|nodes| nodes.values())).await;
         let cases = services::cases(self.kube_proxy.as_deref(), self.pools.as_deref(), is_replaced);
 
         let changes = async {

@@ -70,7 +70,11 @@ pub async fn read(
         api.each("list Pods in kube-system", "/api/v1/namespaces/kube-system/pods", "", take)
             .await
             .map_err(text)?;
-        nodes.values().for_each(|node| declared.count(Source::of_k3s(node)));
+        // A server that runs no kube-proxy tells its agents to run none.
+        let is_off = |node: &Node| node.kubelet().contains("+k3s") && Source::of_k3s(node).is_none();
+        if !nodes.values().any(is_off) {
+            nodes.values().for_each(|node| declared.count(Source::of_k3s(node)));
+        }
     }
     Ok(declared)
 }
@@ -132,11 +136,20 @@ impl Source {
     fn of_k3s(node: &Node) -> Option<Source> {
         let listed = node.annotation("k3s.io/node-args").and_then(|text| serde_json::from_str(text).ok());
         let flags = listed.map(|words: Vec<String>| {
-            // A value for kube-proxy may itself begin with dashes.
-            let given = words.windows(2).filter(|pair| pair[0] == "--kube-proxy-arg").map(|pair| &*pair[1]);
-            let given = given.chain(words.iter().filter_map(|word| word.strip_prefix("--kube-proxy-arg=")));
-            let given = Vec::from_iter(given.map(|flag| format!("--{}", flag.trim_start_matches('-'))));
-            (Flags::parse(&words), Flags::parse(&given))
+            // It splits each word that begins with dashes at its first `=`, a value for kube-proxy too.
+            let value = |rest: &[String]| match rest {
+                [name, value, ..]
+                    if name.starts_with("--") && !name.contains('=') && !value.starts_with("--") =>
+                {
+                    Some(format!("{name}={value}"))
+                }
+                rest => rest.first().cloned(),
+            };
+            let places = words.iter().enumerate().filter(|(_, word)| *word == "--kube-proxy-arg");
+            let given = places.filter_map(|(at, _)| value(&words[at + 1..]));
+            let joined =
+                words.iter().filter_map(|word| word.strip_prefix("--kube-proxy-arg=").map(str::to_owned));
+            (Flags::parse(&words), Flags::of_k3s(&Vec::from_iter(given.chain(joined))))
         });
         let is_off = flags.as_ref().is_some_and(|(k3s, _)| k3s.switch("disable-kube-proxy") == Some(true));
         if is_off || !node.kubelet().contains("+k3s") {
@@ -248,7 +261,9 @@ mod tests {
     #[test]
     fn k3s_declares_its_mode_on_the_node() {
         for (kubelet, arguments, expected) in [
-            ("v1.34.1+k3s1", r#"["agent"]"#, Some("iptables (unset: the release's default)")),
+            ("v1.34.1+k3s1", r#"["agent"]"#, Some("iptables")),
+            ("v1.40.0+k3s1", r#"["agent","--kube-proxy-arg","proxy-mode-=ipvs"]"#, Some("iptables")),
+            ("v1.34.1+k3s1", r#"["agent","--kube-proxy-arg","--proxy-mode","ipvs"]"#, Some("ipvs")),
             ("v1.34.1+k3s1", r#"["agent","--kube-proxy-arg","proxy-mode=ipvs"]"#, Some("ipvs")),
             ("v1.34.1+k3s1", r#"["agent","--kube-proxy-arg","--proxy-mode=ipvs"]"#, Some("ipvs")),
             ("v1.34.1+k3s1", r#"["agent","--kube-proxy-arg=proxy-mode=nftables"]"#, Some("nftables")),

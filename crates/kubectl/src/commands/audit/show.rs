@@ -10,6 +10,7 @@ use super::{
     check::{Check, State},
     cluster::Cluster,
     pools::{Pool, modes_text, tally},
+    proxy::Source,
 };
 
 const ITEMS_SHOWN: usize = 5;
@@ -74,8 +75,8 @@ fn label(state: State) -> (Style, &'static str) {
 }
 
 fn one(page: &mut Page, cluster: &Cluster, wide: bool) {
-    let version =
-        cluster.version.as_ref().map(|version| format!(" (Kubernetes {version})")).unwrap_or_default();
+    let name = cluster.distribution.map_or("Kubernetes", |distribution| distribution.name);
+    let version = cluster.version.as_ref().map(|version| format!(" ({name} {version})")).unwrap_or_default();
     page.line(
         style_of(cluster).bold(),
         format!("Context {}{version}: {}", cluster.context, headline(cluster)),
@@ -97,6 +98,16 @@ fn one(page: &mut Page, cluster: &Cluster, wide: bool) {
         page.table(heading, pools.iter().map(|pool| pool_row(pool, wide)));
     }
     cluster.all_checks().for_each(|check| details(page, check, wide));
+    let has_moved = |sources: &Vec<Source>| {
+        !sources.is_empty() && sources.iter().all(|source| source.mode == Some(Mode::Nftables))
+    };
+    let is_replaced = cluster.replacements.as_ref().is_some_and(|found| !found.is_empty());
+    let is_due = wide || !(is_replaced || cluster.kube_proxy.as_ref().is_some_and(has_moved));
+    if let Some(distribution) = cluster.distribution.filter(|_| is_due) {
+        page.gap();
+        page.line(HEADING, format!("To move this {} cluster", distribution.name));
+        distribution.recipe().lines().for_each(|line| page.line(PLAIN, line));
+    }
 }
 
 fn pool_row(pool: &Pool, wide: bool) -> (Style, [String; 6]) {

@@ -17,6 +17,7 @@ use crate::{
     configuration::{diff, show_diff},
     connection::Connection,
     consent::Consent,
+    distribution::Distribution,
     fleet::Fleet,
     fleet::Requests,
     fleet::patch_nodes,
@@ -113,7 +114,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         );
         return Ok(Exit::Done);
     }
-    args.consent.ask("Go ahead?")?;
+    args.consent.ask(connection, "Go ahead?")?;
 
     // A node may have joined while the question was open.
     let fleet = Fleet::list(&api, "").await?;
@@ -136,7 +137,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         let is_gone = async || Ok(api.get("read the second DaemonSet", &path).await?.is_none().then_some(()));
         await_that("the second DaemonSet to let go of its pods", args.timeout, is_gone).await?;
     }
-    let mut requests = Requests::new(&api, fleet);
+    let mut requests = Requests::new(&api, fleet, format).await;
     restart::outdated_pods(&mut requests, &restored, args.parallel.into(), args.timeout, format).await?;
 
     update(&api, &own, |set| settings::as_before(set, map.as_ref())).await?;
@@ -145,13 +146,13 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     if let Some(map) = &map {
         api.delete("delete the second ConfigMap", &config_map(name_of(map)), "Background").await?;
     }
+    let to_keep = Distribution::find(&api, None, [].into_iter()).await.and_then(|one| one.to_keep(mode));
     format.print(
-        || json!({ "mode": mode, "notes": notes, "applied": true }),
+        || json!({ "mode": mode, "notes": notes, "applied": true, "to_keep": to_keep }),
         |page| {
-            page.line(GOOD, format!("One DaemonSet runs kube-proxy in {mode} mode, and `kubeadm upgrade` keeps that mode."));
-            page.line(PLAIN, format!("  Set `mode: {mode}` in any file that you give kubeadm with --config, or it brings the old mode back."));
-            page.line(PLAIN, format!("  Pools need no longer give their nodes the label {KUBE_PROXY_LABEL}."));
-        },
+                        page.line(GOOD, format!("One DaemonSet runs kube-proxy in {mode} mode. Pools need no longer give their nodes the label {KUBE_PROXY_LABEL}."));
+            to_keep.iter().flat_map(|text| text.lines()).for_each(|line| page.line(WARN, line));
+},
     );
     Ok(Exit::Done)
 }

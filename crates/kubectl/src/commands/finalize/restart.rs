@@ -94,7 +94,7 @@ pub async fn outdated_pods(
                 guarded.push(node.clone());
             }
         }
-        requests.progress = Some(format);
+        requests.tells = true;
         timeout(limit, arm(requests, &guarded))
             .await
             .context("the agents have not armed their nodes in time")??;
@@ -102,7 +102,7 @@ pub async fn outdated_pods(
             api.delete("restart kube-proxy", &format!("{PODS}/{pod}"), "Background").await?;
         }
         requests.until(Tracker::is_idle).await?;
-        requests.progress = None;
+        requests.tells = false;
         for (node, reply) in std::mem::take(&mut requests.tracker.replies) {
             ensure!(reply.is_success(), "{node} has failed its restart: {}", reply.message);
         }

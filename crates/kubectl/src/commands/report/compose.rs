@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use jiff::Timestamp;
-use proxyshift_model::{Severity, counted};
+use proxyshift_model::{HistoryEntry, Mode, Phase, Severity, TimedStep, counted};
 
 use super::{
     document::{
@@ -12,7 +12,7 @@ use super::{
     },
     measures::{Measure, PARITY, PROBES, SIGNALS, VERIFY},
     outcome::Outcome,
-    review::{PoolReview, Review, exceptions_text, gaps_text},
+    review::{PoolReview, Review, Verdict, exceptions_text, gaps_text},
 };
 use crate::commands::audit::pools::{Finding, modes_text, tally};
 
@@ -20,11 +20,47 @@ use crate::commands::audit::pools::{Finding, modes_text, tally};
 const REASONS_SHOWN: usize = 10;
 /// A provider's node names are long.
 const NAMES_SHOWN: usize = 3;
-const LEGEND: &str = "Before and After are the worst node's: one that failed, or else the one with the highest \
-    figure. Not enough data is not a pass: latencies and rates need a soak under load, and probes need the \
-    fixtures of verify. Modes and findings are as live agents show them now; the rest is from each node's last move.";
+const MOVES_SHOWN: usize = 10;
+const LEGEND: &str = "Green means that there is nothing to do: every node is in the mode, its rules were compared with \
+    the old ones or with the API, and nothing that was measured has regressed. What was not measured is listed as such, \
+    and proves nothing: latencies and rates need a soak under load, and probes need echo pods. Before and After are the \
+    worst node's. Modes and findings are as live agents show them now; the rest is from each node's last move.";
 
 pub fn document(review: &Review, all_nodes: bool) -> Document {
+    finish(review.scope.to, review.verdict.tone().cell(&review.headline), cluster(review, all_nodes))
+}
+
+/// Each context has its review, or the reason why it has none.
+pub fn several(reviews: &[(String, Result<Review, String>)], to: Mode, all_nodes: bool) -> Document {
+    let row = |(name, review): &(String, Result<Review, String>)| match review {
+        Ok(review) => vec![Plain.cell(name), review.verdict.tone().cell(&review.headline)],
+        Err(error) => vec![Plain.cell(name), Bad.cell(format!("Could not look: {error}"))],
+    };
+    let mut blocks = vec![Block::Table(&["Context", "Verdict"], reviews.iter().map(row).collect())];
+    let read = || reviews.iter().filter_map(|(_, review)| review.as_ref().ok());
+    for review in read() {
+        blocks.push(Block::Heading(format!("Context {}", review.scope.context)));
+        blocks.extend(cluster(review, all_nodes));
+    }
+    let verdict = Verdict::of_all(reviews.iter().map(|(_, review)| review));
+    let passed = read().filter(|review| review.verdict == Verdict::Passed).count();
+    finish(
+        to,
+        verdict.tone().cell(format!(
+            "{}: {passed} of {} passed.",
+            verdict.label(),
+            counted(reviews.len(), "cluster")
+        )),
+        blocks,
+    )
+}
+
+fn finish(to: Mode, verdict: Cell, mut blocks: Vec<Block>) -> Document {
+    blocks.extend([Block::Heading("How to read this".into()), Block::Paragraph(LEGEND.into())]);
+    Document { title: format!("kube-proxy: the move to {to} mode"), verdict, blocks }
+}
+
+fn cluster(review: &Review, all_nodes: bool) -> Vec<Block> {
     let Review { scope, pools, .. } = review;
     let selection = if scope.selector.is_empty() { "all Linux nodes" } else { &scope.selector };
     let facts = [&scope.context, selection, &time(scope.written), env!("CARGO_PKG_VERSION")];
@@ -33,7 +69,7 @@ pub fn document(review: &Review, all_nodes: bool) -> Document {
         vec![facts.map(|fact| Plain.cell(fact)).into()],
     )];
     if !pools.is_empty() {
-        let heading = &["Pool", "Verdict", "Nodes", "Modes", "Exceptions", "Missing evidence"];
+        let heading = &["Pool", "Verdict", "Nodes", "Modes", "Exceptions", "Not measured"];
         blocks.extend([
             Block::Heading("Pools".into()),
             Block::Table(heading, pools.iter().map(overview).collect()),
@@ -45,9 +81,7 @@ pub fn document(review: &Review, all_nodes: bool) -> Document {
         blocks.extend([Block::Heading("Exceptions".into()), table]);
     }
     blocks.extend(pools.iter().flat_map(|pool| details(pool, all_nodes)));
-    blocks.extend([Block::Heading("How to read this".into()), Block::Paragraph(LEGEND.into())]);
-    let title = format!("kube-proxy: the move to {} mode", scope.to);
-    Document { title, verdict: review.verdict.tone().cell(&review.headline), blocks }
+    blocks
 }
 
 fn time(time: Timestamp) -> String {
@@ -113,14 +147,19 @@ fn details(review: &PoolReview, all: bool) -> Vec<Block> {
     };
     let modes = format!("{}: {}.{when}", counted(pool.nodes, "node"), modes_text([pool]));
     let mut blocks = vec![Block::Heading(format!("Pool {}", pool.name)), Block::Paragraph(modes)];
-    blocks.push(match review.measures.is_empty() {
-        true => {
-            Block::Paragraph("No parity, probes or signals: no move to this mode is on record here.".into())
-        }
-        false => {
-            Block::Table(&["Measure", "Nodes", "Before", "After", "Worst node"], measures(&review.measures))
-        }
+    let (unmeasured, measured): (Vec<_>, Vec<_>) =
+        review.measures.iter().partition(|measure| measure.passed + measure.failed == 0);
+    blocks.push(match measured.is_empty() {
+        true => Block::Paragraph("Nothing was measured here.".into()),
+        false => Block::Table(&["Measure", "Nodes", "Before", "After", "Worst node"], measures(measured)),
     });
+    if !unmeasured.is_empty() {
+        blocks.push(Block::Paragraph(format!(
+            "Not measured: {}.",
+            Vec::from_iter(unmeasured.iter().map(|measure| title(measure).1)).join("; ")
+        )));
+    }
+    blocks.extend(moves(&review.moves, all));
     let checked = format!("{} of {}", pool.checked(), counted(pool.nodes, "node"));
     blocks.push(Block::Paragraph(match (pool.checked(), pool.findings.is_empty()) {
         (0, _) => "Findings are unknown: no live agent has checked a node here.".to_owned(),
@@ -129,7 +168,11 @@ fn details(review: &PoolReview, all: bool) -> Vec<Block> {
     }));
     if !pool.findings.is_empty() {
         let rows = pool.findings.iter().flat_map(|finding @ Finding { id, status, .. }| {
-            let tone = if *status == Severity::Block { Bad } else { Open };
+            let tone = match status {
+                Severity::Block => Bad,
+                Severity::Waived => Plain,
+                _ => Open,
+            };
             finding.wordings().into_iter().map(move |(summary, nodes)| {
                 vec![Plain.cell(id), tone.cell(status), Plain.cell(names(&nodes, all)), Plain.cell(summary)]
             })
@@ -139,13 +182,46 @@ fn details(review: &PoolReview, all: bool) -> Vec<Block> {
     blocks
 }
 
-fn measures(measures: &[Measure]) -> Vec<Vec<Cell>> {
-    let own = [(PARITY, "Parity of routes"), (PROBES, "Traffic probes"), (VERIFY, "Last verify")];
-    let known = |measure: &Measure| {
-        own.iter().chain(&SIGNALS).enumerate().find(|(_, (name, _))| *name == measure.name)
+/// Those that did not succeed come first, and then the earliest.
+fn moves(moves: &BTreeMap<String, HistoryEntry>, all: bool) -> Vec<Block> {
+    let mut moves = Vec::from_iter(moves);
+    moves.sort_by_key(|(_, entry)| (entry.phase == Phase::Succeeded, entry.started));
+    let left_out = moves.drain(if all { moves.len() } else { moves.len().min(MOVES_SHOWN) }..).count();
+    let row = |(node, entry): (&String, &HistoryEntry)| {
+        vec![
+            Plain.cell(node),
+            Plain.cell(format!("{}, by {}", time(entry.started), entry.asked_by)),
+            if entry.phase == Phase::Succeeded { Good } else { Bad }.cell(format!(
+                "{}: {}",
+                entry.subject(),
+                entry.outcome()
+            )),
+            Plain.cell(Vec::from_iter(entry.steps.iter().map(TimedStep::describe)).join("; ")),
+            Plain.cell(entry.rehearsed.map_or("not rehearsed".to_owned(), |flows| flows.to_string())),
+            Plain.cell(entry.traffic.as_deref().unwrap_or("not counted")),
+        ]
     };
-    let mut sorted = Vec::from_iter(measures);
-    sorted.sort_by_key(|measure| known(measure).map_or(usize::MAX, |(place, _)| place));
+    let heading = &["Node", "Started", "Result", "Timeline", "Rehearsed", "Real traffic"];
+    let table = (!moves.is_empty()).then(|| Block::Table(heading, moves.into_iter().map(row).collect()));
+    let more =
+        (left_out > 0).then(|| Block::Paragraph(format!("And {left_out} more: --all-nodes lists them.")));
+    table.into_iter().chain(more).collect()
+}
+
+/// With its place in the table.
+fn title(measure: &Measure) -> (usize, &str) {
+    let own = [
+        (PARITY, "Parity of routes"),
+        (PROBES, "Traffic probes"),
+        (VERIFY, "Last verify"),
+        ("real-traffic", "Real traffic"),
+    ];
+    let known = own.into_iter().chain(SIGNALS).enumerate().find(|(_, (name, _))| *name == measure.name);
+    known.map_or((usize::MAX, &measure.name), |(place, (_, title))| (place, title))
+}
+
+fn measures(mut sorted: Vec<&Measure>) -> Vec<Vec<Cell>> {
+    sorted.sort_by_key(|measure| title(measure).0);
     let rows = sorted.into_iter().map(|measure| {
         let Measure { name, passed, failed, no_data, worst_node, worst } = measure;
         let (failure, lack) = match &**name {
@@ -155,11 +231,11 @@ fn measures(measures: &[Measure]) -> Vec<Vec<Cell>> {
         };
         let tone = match (failed, no_data) {
             (0, 0) => Good,
-            (0, _) => Open,
+            (0, _) => Plain,
             _ => Bad,
         };
         vec![
-            Plain.cell(known(measure).map_or(&**name, |(_, (_, title))| title)),
+            Plain.cell(title(measure).1),
             tone.cell(tally([(*failed, failure), (*no_data, lack), (*passed, "passed")])),
             Plain.cell(&worst.before),
             Plain.cell(&worst.after),

@@ -11,14 +11,14 @@ mod review;
 mod tests;
 
 use jiff::Timestamp;
-use proxyshift_cluster::Split;
+use proxyshift_cluster::{Error, Split};
 use proxyshift_model::Mode;
 use proxyshift_terminal::{Exit, Format, Page};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::audit::context_name;
-use crate::{connection::Connection, fleet::Fleet, fleet::Selection};
-use review::{Review, Scope};
+use crate::{connection::Connection, contexts::Contexts, fleet::Fleet, fleet::Selection};
+use document::Document;
+use review::{Review, Scope, Verdict};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -31,23 +31,52 @@ pub struct Args {
     all_nodes: bool,
 
     #[command(flatten)]
+    contexts: Contexts,
+
+    #[command(flatten)]
     selection: Selection,
 }
 
 pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow::Result<Exit> {
+    let all_nodes = args.all_nodes || format == Format::Wide;
+    if !args.contexts.are_named() {
+        let review = read(connection, args).await?;
+        print(format, || json!(review), || compose::document(&review, all_nodes));
+        return Ok(Exit::Done);
+    }
+    let named = async |each: Connection| {
+        (each.context_name(), read(&each, args).await.map_err(|error| error.to_string()))
+    };
+    let all = args.contexts.read(connection, named).await?;
+    let data = |(name, review): &(String, Result<Review, String>)| {
+        review
+            .as_ref()
+            .map_or_else(|error| json!({ "context": name, "error": error }), |review| json!(review))
+    };
+    let verdict = Verdict::of_all(all.iter().map(|(_, review)| review));
+    print(
+        format,
+        || json!({ "verdict": verdict, "contexts": Vec::from_iter(all.iter().map(data)) }),
+        || compose::several(&all, args.to, all_nodes),
+    );
+    Ok(if all.iter().all(|(_, review)| review.is_ok()) { Exit::Done } else { Exit::CouldNotCheck })
+}
+
+async fn read(connection: &Connection, args: &Args) -> Result<Review, Error> {
     let Selection { selector, pool_label } = &args.selection;
     let api = connection.open().await?;
     let fleet = Fleet::list(&api, selector).await?;
     // Without it, the agents still show what their kube-proxies would read next.
     let split = Split::read(&api).await.unwrap_or_default();
-    let (context, selector) = (context_name(connection), selector.clone());
+    let (context, selector) = (connection.context_name(), selector.clone());
     let scope = Scope { context, selector, to: args.to, written: Timestamp::now(), split };
-    let review = Review::of(scope, &fleet.pools(pool_label.as_deref()));
-    let document = || compose::document(&review, args.all_nodes || format == Format::Wide);
+    Ok(Review::of(scope, &fleet.pools(pool_label.as_deref())))
+}
+
+fn print(format: Format, data: impl FnOnce() -> Value, document: impl FnOnce() -> Document) {
     match format {
-        Format::Json | Format::Yaml => format.print(|| json!(review), |_| {}),
+        Format::Json | Format::Yaml => format.print(data, |_| {}),
         Format::Html => Page::verbatim(html::render(&document())).show(),
         _ => Page::verbatim(markdown::render(&document())).show(),
     }
-    Ok(Exit::Done)
 }

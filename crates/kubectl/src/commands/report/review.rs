@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use proxyshift_cluster::Split;
-use proxyshift_model::{Mode, counted};
-use proxyshift_rollout::Node;
+use proxyshift_model::{HistoryEntry, Mode, counted};
+use proxyshift_rollout::{Node, some_of};
 use serde::Serialize;
 
 use super::{
@@ -25,12 +25,13 @@ pub struct Scope {
     pub split: Split,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// The gravest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Problems,
     Incomplete,
-    /// Every node is in the mode, but evidence is missing.
+    /// Every node is in the mode, but nothing shows that some have the right rules.
     Unproven,
     Passed,
 }
@@ -54,6 +55,10 @@ pub struct PoolReview {
     pub exceptions: Vec<Exception>,
     pub measures: Vec<Measure>,
     pub gaps: Gaps,
+    /// Those that are in the mode, and that `verify` has yet to prove.
+    pub unproven: Vec<String>,
+    /// Each node's last handover.
+    pub moves: BTreeMap<String, HistoryEntry>,
     pub first_move: Option<Timestamp>,
     pub last_move: Option<Timestamp>,
 }
@@ -86,6 +91,7 @@ impl PoolReview {
     fn of(name: &str, nodes: &[&Node], &Scope { to, written: now, ref split, .. }: &Scope) -> PoolReview {
         let (mut outcomes, mut exceptions, mut measures) = (BTreeMap::new(), Vec::new(), Vec::new());
         let (mut gaps, mut times) = (Gaps::default(), Vec::new());
+        let (mut unproven, mut moves) = (Vec::new(), BTreeMap::new());
         for node in nodes {
             let record = node.record();
             let samples = Sample::all(&record, node.mode(), to);
@@ -96,14 +102,34 @@ impl PoolReview {
             }
             if matches!(outcome, Outcome::Moved | Outcome::Unrecorded) {
                 gaps.add(&samples);
+                let proves = |sample: &Sample| {
+                    [PARITY, VERIFY].contains(&&*sample.name) && sample.grade == Grade::Passed
+                };
+                unproven.extend((!samples.iter().any(proves)).then(|| node.name().to_owned()));
             }
             samples.iter().for_each(|sample| Measure::add(&mut measures, node.name(), sample));
+            let is_move = |entry: &HistoryEntry| {
+                entry.modes.is_some_and(|[from, to]| from != to) && entry.steps.len() > 1
+            };
+            moves.extend(
+                record.history.0.into_iter().rfind(is_move).map(|entry| (node.name().to_owned(), entry)),
+            );
             times.extend(record.moved.map(|moved| moved.finished));
         }
         let (first_move, last_move) = (times.iter().min().copied(), times.iter().max().copied());
         let (pool, verdict) = (Pool::of(name, nodes, now), Verdict::Incomplete);
-        let review =
-            PoolReview { pool, verdict, outcomes, exceptions, measures, gaps, first_move, last_move };
+        let review = PoolReview {
+            pool,
+            verdict,
+            outcomes,
+            exceptions,
+            measures,
+            gaps,
+            unproven,
+            moves,
+            first_move,
+            last_move,
+        };
         PoolReview { verdict: conclude(std::slice::from_ref(&review), to).0, ..review }
     }
 }
@@ -128,8 +154,8 @@ pub fn exceptions_text(outcomes: &BTreeMap<Outcome, usize>) -> String {
 pub fn gaps_text(pools: &[PoolReview]) -> String {
     let sum = |of: fn(&Gaps) -> usize| pools.iter().map(|pool| of(&pool.gaps)).sum();
     tally([
-        (sum(|gaps| gaps.parity), "without proof of parity"),
-        (sum(|gaps| gaps.probes), "without proof by probes"),
+        (sum(|gaps| gaps.parity), "without parity"),
+        (sum(|gaps| gaps.probes), "without probes"),
         (sum(|gaps| gaps.verify), "that verify could not check"),
         (sum(|gaps| gaps.signals), "with not enough data for a signal"),
     ])
@@ -145,22 +171,37 @@ fn conclude(pools: &[PoolReview], to: Mode) -> (Verdict, String) {
     let arrived: usize = pools.iter().filter_map(|pool| pool.pool.modes.get(&to)).sum();
     let is_settled =
         |outcome: &Outcome| matches!(outcome, Outcome::Moved | Outcome::Unrecorded | Outcome::NoKubeProxy);
-    let (exceptions, gaps) = (exceptions_text(&outcomes), gaps_text(pools));
+    let (exceptions, unproven) =
+        (exceptions_text(&outcomes), some_of(pools.iter().flat_map(|pool| &pool.unproven)));
     let (verdict, rest) = if outcomes.keys().any(|outcome| outcome.tone() == Tone::Bad) {
         (Verdict::Problems, exceptions)
     } else if nodes == 0 {
         (Verdict::Incomplete, "no Linux node is selected".to_owned())
     } else if arrived == 0 || !outcomes.keys().all(is_settled) {
         (Verdict::Incomplete, exceptions)
-    } else if !gaps.is_empty() {
-        (Verdict::Unproven, gaps)
+    } else if !unproven.is_empty() {
+        (
+            Verdict::Unproven,
+            format!("the rules of {unproven} have not been compared: run kubectl proxyshift verify"),
+        )
     } else {
-        (Verdict::Passed, "parity, probes and every signal passed on each of them".to_owned())
+        (
+            Verdict::Passed,
+            "their rules are right, no measure has regressed, and there is nothing to do".to_owned(),
+        )
     };
     (verdict, format!("{}: {arrived} of {} in {to} mode; {rest}.", verdict.label(), counted(nodes, "node")))
 }
 
 impl Verdict {
+    /// A cluster that could not be read is not done.
+    pub fn of_all<'a>(reviews: impl Iterator<Item = &'a Result<Review, String>>) -> Verdict {
+        reviews
+            .map(|review| review.as_ref().map_or(Verdict::Incomplete, |review| review.verdict))
+            .min()
+            .unwrap_or(Verdict::Incomplete)
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Verdict::Problems => "Problems",

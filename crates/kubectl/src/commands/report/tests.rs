@@ -43,22 +43,22 @@ fn failed_verify(finished: &str) -> Value {
 }
 
 #[test]
-fn only_a_move_with_all_its_evidence_passes() {
+fn a_report_is_green_only_with_nothing_to_do() {
     use Verdict::*;
     let (new, old) = ("nftables", "ipvs");
     let cases: [(Option<i64>, &str, Change, Outcome, Verdict); 22] = [
         (Some(1), new, |_| {}, Moved, Passed),
         (Some(1), new, |r| r["verified"] = failed_verify("1970-01-01T00:00:00Z"), Moved, Passed),
         (Some(1), new, |r| r["verified"] = failed_verify("1970-01-03T00:00:00Z"), Regressed, Problems),
-        (Some(1), new, |r| r["moved"]["signals"][0]["verdict"] = json!("not enough data"), Moved, Unproven),
-        (Some(1), new, |r| r["moved"]["signals"] = json!([]), Moved, Unproven),
-        (Some(1), new, |r| r["moved"]["probes_after"] = json!(null), Moved, Unproven),
+        (Some(1), new, |r| r["moved"]["signals"][0]["verdict"] = json!("not enough data"), Moved, Passed),
+        (Some(1), new, |r| r["moved"]["signals"] = json!([]), Moved, Passed),
+        (Some(1), new, |r| r["moved"]["probes_after"] = json!(null), Moved, Passed),
         (
             Some(1),
             new,
             |r| r["moved"]["probes_after"] = json!("0 passed, 0 failed, 9 skipped"),
             Moved,
-            Unproven,
+            Passed,
         ),
         (Some(1), new, |r| r["moved"]["parity"] = json!(null), Moved, Unproven),
         (Some(1), new, |r| r["moved"]["parity"] = json!("0 of 0 frontends identical"), Moved, Unproven),

@@ -1,5 +1,6 @@
 use proxyshift_model::{Finding, Mode, Release, printable};
 
+use super::{Home, home, shown};
 use crate::{Facts, facts::host::programs::SKIP_KERNEL_CHECK};
 
 const OLDEST_KERNEL: Release = Release::new(5, 13, 0);
@@ -62,9 +63,18 @@ fn older(facts: &Facts) -> Finding {
 }
 
 fn assign(facts: &Facts, value: &str) -> String {
-    match super::runs_in_a_pod(facts) {
-        true => format!("kubectl -n kube-system set env daemonset/kube-proxy {SKIP_KERNEL_CHECK}={value}"),
-        false => format!(
+    match home(facts) {
+        Home::DaemonSet => {
+            format!("kubectl -n kube-system set env daemonset/kube-proxy {SKIP_KERNEL_CHECK}={value}")
+        }
+        Home::Rke2 => format!(
+            "# In /etc/rancher/rke2/config.yaml:\nkube-proxy-extra-env: [{SKIP_KERNEL_CHECK}={value}]"
+        ),
+        Home::StaticPod(path) => format!(
+            "# In {}, or whatever writes that:\nenv: [{{name: {SKIP_KERNEL_CHECK}, value: \"{value}\"}}]",
+            shown(path)
+        ),
+        Home::Host => format!(
             "# In the systemd unit that starts kube-proxy:\n[Service]\nEnvironment={SKIP_KERNEL_CHECK}={value}"
         ),
     }
@@ -78,8 +88,25 @@ mod tests {
     use super::*;
     use crate::facts::{
         Trial,
-        host::{programs::Surroundings, tests::running},
+        host::{kubelet::Manifest, programs::Surroundings, tests::running},
     };
+
+    #[test]
+    fn a_static_pod_is_never_told_to_patch_a_daemon_set() {
+        for (manifest, words) in [
+            (None, "set env daemonset/kube-proxy"),
+            (
+                Some("/etc/kubernetes/manifests/kube-proxy.manifest"),
+                "# In /etc/kubernetes/manifests/kube-proxy.manifest",
+            ),
+            (Some("/var/lib/rancher/rke2/agent/pod-manifests/kube-proxy.yaml"), "kube-proxy-extra-env"),
+        ] {
+            let mut facts = Facts::bare(Mode::Nftables, proxyshift_model::Observation::Absent);
+            let pod = || Manifest::Pod(serde_json::json!({"metadata": {"name": "kube-proxy"}}));
+            facts.host.static_pods.extend(manifest.map(|path| Ok((path.into(), pod()))));
+            assert!(assign(&facts, "1").contains(words), "{}", assign(&facts, "1"));
+        }
+    }
 
     #[test]
     fn an_old_kernel_is_judged_by_what_works_and_by_the_override() {

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use proxyshift_dataplane::{Neighbour, catalogue::IPVS_LINK};
-use proxyshift_model::{Finding, Mode, ProxyConfig};
+use proxyshift_model::{Finding, Mode, ProxyConfig, printable};
 
 use super::{arp, boot, leaves, loopback, notice, saved};
 use crate::Facts;
@@ -53,7 +53,18 @@ fn calico(facts: &Facts) -> Option<Finding> {
         let restarts = facts.is_move() && (facts.target == Mode::Ipvs || leaves(facts, Mode::Ipvs));
         return restarts.then(|| notice("Calico's Felix restarts when kube-ipvs0 comes or goes"));
     }
+    let pinned = facts.host.felix_nftables_mode.as_deref().filter(|mode| !mode.eq_ignore_ascii_case("auto"));
     // Its nftables dataplane needs kube-proxy to have moved first.
+    if let Some(pinned) = pinned {
+        let wanted = if to_nftables { "Enabled" } else { "Disabled" };
+        let summary =
+            format!("Calico will not follow kube-proxy, as FELIX_NFTABLESMODE is {}", printable(pinned));
+        return Some(Finding::warn(summary).fix(format!(
+            "# The variable beats the FelixConfiguration. Once every node runs the same mode:\n\
+             kubectl -n kube-system set env daemonset/calico-node FELIX_NFTABLESMODE={wanted}\n\
+             # With kubespray, also set `calico_nftable_mode: {wanted}`, or its next run undoes that."
+        )));
+    }
     if to_nftables && facts.is_move() {
         return Some(notice(
             "Calico writes iptables rules: from 3.32 it follows by itself; otherwise change its dataplane once all nodes have moved",

@@ -3,7 +3,7 @@
 use proxyshift_dataplane::catalogue;
 use proxyshift_model::{Finding, Mode, printable};
 
-use super::{leaves, notice, runs_in_a_pod, shown};
+use super::{Home, home, leaves, notice, shown};
 use crate::{
     Facts,
     facts::host::programs::{Nft, Surroundings, Version},
@@ -88,12 +88,27 @@ fn other_programs(facts: &Facts, surroundings: &Surroundings) -> Option<Finding>
 }
 
 fn install(facts: &Facts, packages: &str) -> String {
-    match facts.proxy().and_then(|proxy| proxy.release).filter(|_| runs_in_a_pod(facts)) {
-        Some(release) => format!(
+    let image = facts
+        .proxy()
+        .and_then(|proxy| proxy.release)
+        .map(|release| format!("registry.k8s.io/kube-proxy:v{release}"));
+    match (home(facts), image) {
+        (Home::DaemonSet, Some(image)) => format!(
             "# The upstream image has it. This restarts kube-proxy on every node:\n\
-             kubectl -n kube-system set image daemonset/kube-proxy kube-proxy=registry.k8s.io/kube-proxy:v{release}"
+             kubectl -n kube-system set image daemonset/kube-proxy kube-proxy={image}"
         ),
-        None => format!(
+        (Home::Rke2, Some(image)) => {
+            format!(
+                "# The upstream image has it. In /etc/rancher/rke2/config.yaml, and then restart RKE2:\nkube-proxy-image: {image}"
+            )
+        }
+        (Home::StaticPod(path), Some(image)) => {
+            format!(
+                "# The upstream image has it. In {}, or whatever writes that:\nimage: {image}",
+                shown(path)
+            )
+        }
+        _ => format!(
             "# It must be on kube-proxy's PATH, ahead of any other.\napt-get install {packages} || dnf install {packages}"
         ),
     }

@@ -32,7 +32,9 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
     }
     for other in facts.assessment.programmed_modes().into_iter().filter(|&mode| mode != running) {
         let summary = format!("rules of {other} mode are hooked beside those of {running} mode");
-        parts.push(Finding::warn(summary).fix("proxyshift cleanup"));
+        parts.push(
+            Finding::warn(summary).fix("# Without --apply it only previews.\nproxyshift cleanup --apply"),
+        );
     }
     let deprecated = "ipvs mode is deprecated: off by default in 1.40, and removed in 1.43";
     if target == Mode::Ipvs {

@@ -44,7 +44,16 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
         let relay = (target == Mode::Nftables && !relayed && proxy.release >= Some(Release::new(1, 37, 0)))
             .then(|| {
                 let gate = Setting::new("featureGates.KubeProxyNFTablesLocalhostNodePorts", true);
-                configure(proxy, &[gate, Setting::new("nodePortAddresses", ["primary", "localhost"])])
+                let mut addresses =
+                    proxy.next_config().map(|next| next.node_port_addresses.clone()).unwrap_or_default();
+                addresses.extend(
+                    addresses
+                        .is_empty()
+                        .then(|| "primary".to_owned())
+                        .into_iter()
+                        .chain(["localhost".into()]),
+                );
+                configure(proxy, &[gate, Setting::new("nodePortAddresses", addresses)])
             });
         let fix = relay.unwrap_or_else(|| readdress(facts, &mirrors, packets.is_some()));
         parts.push(Finding::block(summary).evidence(evidence).fix(fix));

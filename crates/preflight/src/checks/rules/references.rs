@@ -54,7 +54,7 @@ fn reference(table: &Table, chain: &str, rule: &Rule, used: &str) -> Finding {
             "other rules use {MARKER}, so it has to stay, and after a reboot it will not exist"
         ))
         .evidence(evidence)
-        .fix("# Have their owner set the mark itself: -j MARK --set-xmark 0x4000/0x4000");
+        .fix("# Have their owner set kube-proxy's masqueradeBit itself. For the default, 14: -j MARK --set-xmark 0x4000/0x4000");
     }
     let finding = match used.contains("SERVICES")
         || used.contains("NODEPORTS")

@@ -40,6 +40,8 @@ pub(crate) struct HostFacts {
     pub saved: Read<Vec<(PathBuf, saved::Saved)>>,
     pub metallb: bool,
     pub kube_vip: bool,
+    /// `FELIX_NFTABLESMODE`, where Calico is given it.
+    pub felix_nftables_mode: Option<String>,
     pub failover_addresses: Read<Vec<failover::FailoverAddress>>,
     /// Read only when leaving a mode that sets some.
     pub boot_sysctls: Option<Read<sysctls::BootSysctls>>,
@@ -63,6 +65,7 @@ impl Default for HostFacts {
             saved: Ok(Vec::new()),
             metallb: false,
             kube_vip: false,
+            felix_nftables_mode: None,
             failover_addresses: Ok(Vec::new()),
             boot_sysctls: None,
             route_localnet: BTreeMap::new(),
@@ -80,6 +83,8 @@ impl HostFacts {
         let by_link = |mode, name| if leaves(mode) { sysctls::by_link(name) } else { BTreeMap::new() };
         let live = HostFacts {
             surroundings: Surroundings::read(observation, uses_nft),
+            felix_nftables_mode: processes::named("calico-node")
+                .find_map(|one| one.variable("FELIX_NFTABLESMODE")),
             routes: leaves(Mode::Ipvs).then(routes::read),
             route_localnet: by_link(Mode::Iptables, "route_localnet"),
             arp_ignore: by_link(Mode::Ipvs, "arp_ignore"),

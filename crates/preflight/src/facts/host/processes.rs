@@ -12,6 +12,15 @@ pub(super) struct Process {
     pub arguments: Vec<String>,
 }
 
+impl Process {
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let all = fs::read(self.root.with_file_name("environ")).ok()?;
+        String::from_utf8_lossy(&all)
+            .split('\0')
+            .find_map(|one| Some(one.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    }
+}
+
 pub(super) fn named(name: &str) -> impl Iterator<Item = Process> {
     let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
     let ours = network(Path::new("/proc/thread-self"));

@@ -1,7 +1,5 @@
 //! Checks, a canary with its soak, and widening batches. What is left to do is read from the Nodes.
 
-mod checks;
-
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -13,12 +11,12 @@ use serde_json::json;
 use crate::{
     connection::Connection,
     consent::Consent,
+    findings::{Detail, Findings},
     fleet::Fleet,
     fleet::Requests,
     fleet::Selection,
     moving::{Drain, Mover, Procedure, foresee_switch, refuse_beside_controller, slots},
 };
-use checks::Findings;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -122,10 +120,16 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         let is_blocked = |node: &&Node| to == Mode::Nftables && node.verdict() != Some(Verdict::Ready);
         let blocked = Vec::from_iter(waiting.iter().copied().filter(is_blocked));
         let findings = Findings::last_seen(&blocked);
-        findings.describe(&mut page);
+        findings.describe(&mut page, Detail::Blocking);
         let names = Vec::from_iter(blocked.into_iter().map(Node::name));
         if !names.is_empty() {
-            page.line(WARN, format!("Not ready at their agents' last look: {}", some_of(&names)));
+            page.line(
+                WARN,
+                format!(
+                    "Not ready at their agents' last look: {}. `kubectl proxyshift check` gives the fixes.",
+                    some_of(&names)
+                ),
+            );
         }
         format.show(page);
         (data["blocked"], data["findings"]) = (json!(names), findings.json());
@@ -133,19 +137,21 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         return Ok(if names.is_empty() { Exit::Done } else { Exit::NotDone });
     }
     format.show(page);
-    args.consent.ask("Every node is checked first. Go ahead?")?;
+    args.consent.ask(connection, "Every node is checked first. Go ahead?")?;
 
-    let mut mover = Mover::new(Requests::new(&api, fleet), connection, format, to, args.image.as_deref());
+    let mut mover =
+        Mover::new(Requests::new(&api, fleet, format).await, connection, format, to, args.image.as_deref());
     let (goal, mut findings) = (Goal::Move(to), Findings::default());
+    mover.requests.expected = names.len() + running.len();
     let work = async {
         if let Switch::ArmAll(manager) = switch {
-            checks::run(&mut mover.requests, &names, to, format, &mut findings).await?;
+            check(&mut mover.requests, &names, to, format, &mut findings).await?;
             mover.adopt(&running).await;
             return mover.arm_all(&names, &goal.request(), manager).await;
         }
         mover.adopt(&running).await;
         mover.see_out().await?;
-        checks::run(&mut mover.requests, &names, to, format, &mut findings).await?;
+        check(&mut mover.requests, &names, to, format, &mut findings).await?;
         let procedure = Procedure {
             goal,
             spec: spec(args, &batches),
@@ -162,6 +168,23 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     data["findings"] = findings.json();
     let next = if switch == Switch::Label { "Once every node has moved, run finalize." } else { "" };
     Ok(mover.conclude(result, data, next))
+}
+
+/// Every node's preflight, before any of them moves.
+async fn check(
+    requests: &mut Requests,
+    nodes: &[String],
+    to: Mode,
+    format: Format,
+    findings: &mut Findings,
+) -> anyhow::Result<()> {
+    *findings = Findings::fresh(requests, nodes, to, format).await?;
+    let mut page = Page::default();
+    findings.describe(&mut page, Detail::Blocking);
+    format.show(page);
+    let blocked = some_of(findings.not_ready());
+    ensure!(blocked.is_empty(), "these nodes are not ready: {blocked}. Fix their findings, or waive them");
+    Ok(())
 }
 
 /// A stage for each batch, and a last one for the nodes that join or come back meanwhile.
