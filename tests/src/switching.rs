@@ -8,7 +8,7 @@ use crate::{Lab, Output, Proxy, Traffic, TrafficReport};
 const MARGIN: Duration = Duration::from_secs(1);
 
 impl Lab {
-    /// Restarts kube-proxy as `proxy` says, as the runbooks do.
+    /// Restarts kube-proxy as `proxy` says, with no handover.
     pub(crate) fn switch_the_stock_way(&self, proxy: Proxy, traffic: Traffic) -> TrafficReport {
         self.under_traffic(traffic, || self.start_proxy(proxy)).1
     }

@@ -78,7 +78,7 @@ pub(super) fn compare_ipvs() {
 /// Arms a node and disarms it at once. iptables-legacy is the one mode that loads large clusters quickly.
 pub(super) fn standby(stage: &Stage, runs: usize) {
     let node = stage.serve(Rules::Legacy);
-    let command = "sh -c 'proxyshift --state-dir \"$STATE_DIR\" migrate --timeout 1ms >steps; grep -q \"^serve .* frontends\" steps'";
+    let command = "sh -c 'proxyshift --state-dir \"$STATE_DIR\" migrate --timeout 1ms >steps; grep -q \"^Starting the standby .* frontends\" steps'";
     let cost = Cost::median(runs, || Cost::of(&node, command));
     println!("{} Services checked, decoded, served and disarmed: {cost}", stage.services);
 }

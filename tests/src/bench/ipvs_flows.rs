@@ -23,7 +23,7 @@ pub(super) fn carry(servers: u16) {
     let traffic = lab.client.traffic(Traffic { new_per_second: 0, busy: 4, udp: None, ..Traffic::probe() });
     // With nobody to switch it, the node arms and disarms, which is exit code 1.
     let migrate = "proxyshift --state-dir \"$STATE_DIR\" migrate --timeout 1ms >steps 2>&1";
-    let cost = Cost::of(&lab, &format!("sh -c '{migrate}; grep -q ^carry steps || ! cat steps >&2'"));
+    let cost = Cost::of(&lab, &format!("sh -c '{migrate}; grep -q ^Carrying steps || ! cat steps >&2'"));
     let tcp = traffic.stop();
     let pause: f64 =
         watcher.kill().stdout.lines().last().and_then(|line| line.parse().ok()).expect("a pause");
@@ -46,7 +46,7 @@ pub(super) fn carry(servers: u16) {
     println!(
         "\nThe last column is an estimate: the slowdown is that of creating conntrack entries in the VM."
     );
-    print!("Arming and disarming: {cost}. Its own report:\n{}", lab.sh("grep ^carry steps"));
+    print!("Arming and disarming: {cost}. Its own report:\n{}", lab.sh("grep ^Carrying steps"));
 }
 
 /// Real kube-proxy, and more UDP ports on its Service, written as it would write them.
