@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use proxyshift_cluster::Server;
 use proxyshift_driver::{ApiAccess, Handover, Host, guard};
 use proxyshift_handover::{Event, Failure, Options, Outcome, Request, Timing};
@@ -44,8 +45,11 @@ pub fn run(
         Request::Abort { .. } => "abort",
         Request::Settle | Request::Guard => "recover",
     };
-    handover.host.record(handover.lock, action, asked_by, |entry| {
-        entry.waived = options.waived.clone();
+    let entry = HistoryEntry {
+        waived: options.waived.clone(),
+        ..HistoryEntry::begin(action, asked_by, Timestamp::now())
+    };
+    handover.host.record(handover.lock, entry, |entry| {
         let result = run_guarded(handover, request, options);
         match &result {
             Ok(outcome) => note(entry, outcome),

@@ -69,8 +69,9 @@ fn gather(host: &Host) -> Bundle {
 }
 
 fn recording(host: &Host) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(&host.recording()?, &mut bytes)?;
+    let (mut recording, mut bytes) = (host.recording()?, Vec::new());
+    recording.rules_mut().for_each(proxyshift_bundle::mask);
+    ciborium::into_writer(&recording, &mut bytes)?;
     Ok(bytes)
 }
 

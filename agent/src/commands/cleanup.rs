@@ -1,6 +1,7 @@
+use jiff::Timestamp;
 use proxyshift_cleanup::{Cleanup, Error, Plan, Selection};
 use proxyshift_driver::Host;
-use proxyshift_model::{Mode, Phase, counted};
+use proxyshift_model::{HistoryEntry, Mode, Phase, counted};
 use proxyshift_terminal::{Exit, Format, GOOD, HEADING, PLAIN, Page, WARN};
 use serde_json::{Value, json};
 
@@ -75,7 +76,7 @@ pub fn run(host: &Host, args: Args, format: Format) -> anyhow::Result<Exit> {
 
 pub fn apply(host: &Host, selection: &Selection, asked_by: &str) -> Result<Cleanup, Error> {
     let lock = host.lock_for_cleanup()?;
-    host.record(&lock, "cleanup", asked_by, |entry| {
+    host.record(&lock, HistoryEntry::begin("cleanup", asked_by, Timestamp::now()), |entry| {
         let result = host.with_cleaner(|cleaner| cleaner.apply(&lock, selection));
         match &result {
             Ok(done) => entry.end(phase(done), &applied(done)),

@@ -163,11 +163,17 @@ fn run(
     thread::Builder::new().spawn(move || {
         for signal in signals.forever() {
             if !interrupted.swap(true, Ordering::Relaxed) {
-                format.say(WARN, STOPPING);
+                // Output that has stalled must not keep this thread from the next signal.
+                let _ = thread::Builder::new().spawn(move || format.say(WARN, STOPPING));
             } else if signal == SIGINT {
                 proxyshift_carry_over::hold_no_more();
-                progress::clear();
-                format.say(WARN, STOPPED);
+                let (said, is_said) = std::sync::mpsc::channel();
+                let _ = thread::Builder::new().spawn(move || {
+                    progress::clear();
+                    format.say(WARN, STOPPED);
+                    said.send(())
+                });
+                let _ = is_said.recv_timeout(Duration::from_secs(1));
                 let _ = emulate_default_handler(SIGINT);
             }
         }

@@ -1,6 +1,7 @@
+use jiff::Timestamp;
 use proxyshift_cleanup::{Error, Restoration};
 use proxyshift_driver::Host;
-use proxyshift_model::{Phase, counted};
+use proxyshift_model::{HistoryEntry, Phase, counted};
 use proxyshift_terminal::{Exit, Format, GOOD};
 use serde_json::json;
 
@@ -30,7 +31,7 @@ pub fn run(host: &Host, args: &Args, format: Format) -> anyhow::Result<Exit> {
 
 pub fn apply(host: &Host, id: Option<&str>, asked_by: &str) -> Result<Restoration, Error> {
     let lock = host.lock_for_cleanup()?;
-    host.record(&lock, "restore", asked_by, |entry| {
+    host.record(&lock, HistoryEntry::begin("restore", asked_by, Timestamp::now()), |entry| {
         let result = host.with_cleaner(|cleaner| cleaner.restore(&lock, id));
         match &result {
             Ok(done) => entry.end(Phase::Succeeded, &restored(done)),

@@ -11,6 +11,7 @@ use std::{
 };
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
+pub use redact::mask;
 use serde_json::Value;
 
 /// The node, for a rehearsal elsewhere.
@@ -100,6 +101,10 @@ impl Bundle {
             (tar::Archive::new(GzDecoder::new(source).take(LARGEST)), Bundle::default());
         for entry in archive.entries()? {
             let (mut entry, mut bytes) = (entry?, Vec::new());
+            // A sparse member could grow past any limit.
+            if !entry.header().entry_type().is_file() {
+                continue;
+            }
             entry.read_to_end(&mut bytes)?;
             bundle.0.insert(
                 String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned(),

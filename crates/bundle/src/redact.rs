@@ -6,15 +6,19 @@ use regex::Regex;
 use serde_json::Value;
 
 const REMOVED: &str = "REMOVED";
-const NAMES: &str = r"(?i:token|passw(?:or)?d|auth_pass|secret|credentials?|authorization|(?:private|api|access)[-_]?key|key[-_]data)";
+const SHORTEST: usize = "://a@".len();
+const NAMES: &str = r"(?i:token|pass(?:w(?:or)?d|phrase)|auth_pass|secret|credentials?|authorization|(?:private|api|access|secret)[-_]?key|key[-_]data)";
 
 /// Each keeps its first group, and loses the rest.
-static SECRETS: LazyLock<[Regex; 6]> = LazyLock::new(|| {
+static SECRETS: LazyLock<[Regex; 8]> = LazyLock::new(|| {
     [
         r"()(?s:-----BEGIN [A-Z ]*KEY-----.*?(?:-----END [A-Z ]*-----|$))",
         // A JSON Web Token, k3s's, and kubeadm's.
         r"()(?:eyJ[\w-]{8,}\.[\w-]+\.[\w-]*|K10[0-9a-f]{20,}::\S+|\b[a-z0-9]{6}\.[a-z0-9]{16}\b)",
-        r#"(?i)(\b(?:bearer|basic) +)[^\s"']+"#,
+        r#"(?i)((?:^|[^\w/-])(?:bearer|basic) +)[^\s"']+"#,
+        r#"(?i)(authorization: )[^\n"']+"#,
+        // The operator's own command may print anything.
+        r"(the switch command failed \(.*?\): ).*",
         r"(://)[^/\s@]+@",
         &format!(r#"({NAMES}\\?["']?[ \t]*[=:][ \t]*)(?:\\?"[^"\n]*"|'[^'\n]*'|\S+)"#),
         &format!(r"((?:--[\w-]*{NAMES}|auth_pass)[ \t]+)\S+"),
@@ -29,6 +33,16 @@ pub fn text(text: &str) -> String {
     SECRETS.iter().fold(text.to_owned(), |text, secret| {
         secret.replace_all(&text, format!("${{1}}{REMOVED}")).into_owned()
     })
+}
+
+/// Overwrites in place the secrets in the text among `bytes`, so that a binary format stays whole.
+pub fn mask(bytes: &mut [u8]) {
+    for run in bytes.split_mut(|byte| !(b' '..=b'~').contains(byte)).filter(|run| run.len() >= SHORTEST) {
+        let words = String::from_utf8_lossy(run).into_owned();
+        for found in SECRETS.iter().flat_map(|secret| secret.captures_iter(&words)) {
+            run[found.get(1).map_or(0, |kept| kept.end())..found.get_match().end()].fill(b'x');
+        }
+    }
 }
 
 pub fn json(value: Value) -> Value {
@@ -68,6 +82,9 @@ mod tests {
         for secret in [
             "-H 'Authorization: Bearer hunter2'",
             "Token: hunter2",
+            "Authorization: Token hunter2",
+            "SECRET_KEY=hunter2 --passphrase hunter2",
+            "the switch command failed (exit status: 22): + curl -u admin:hunter2",
             r#"{"client-key-data": "hunter2 hunter2"}"#,
             r#"msg="{\"password\":\"hunter2\"}""#,
             "k3s agent --token hunter2",
@@ -81,6 +98,9 @@ mod tests {
         ] {
             assert!(!text(secret).contains("hunter2"), "{}", text(secret));
         }
+        let mut rule = *b"\x0c\0token=hunter2\0ns/basic cluster IP";
+        mask(&mut rule);
+        assert_eq!(&rule, b"\x0c\0token=xxxxxxx\0ns/basic cluster IP");
         let plain =
             "https://10.0.0.1:6443 10.96.0.10:53/udp KUBE-SVC-TCOU7JCQXEZGVUNU default/token-service:http";
         assert_eq!(text(plain), plain);

@@ -23,8 +23,7 @@ impl Host {
     pub fn record<T>(
         &self,
         _: &Lock,
-        action: &str,
-        asked_by: &str,
+        mut entry: HistoryEntry,
         work: impl FnOnce(&mut HistoryEntry) -> T,
     ) -> T {
         let store = |entry: &HistoryEntry| {
@@ -35,7 +34,6 @@ impl Host {
             history.put(entry.clone());
             self.state.write(FILE, &Stored(history))
         };
-        let mut entry = HistoryEntry::begin(action, asked_by, Timestamp::now());
         let _ = store(&entry);
         let result = work(&mut entry);
         entry.finished = Some(Timestamp::now());

@@ -2,10 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
+use jiff::Timestamp;
 use proxyshift_cleanup::{Cleaner, Error};
 use proxyshift_cluster::Server;
 use proxyshift_conformance::Target;
 use proxyshift_kube_proxy::Finder;
+use proxyshift_model::{HistoryEntry, Phase};
 use proxyshift_preflight::Rehearsed;
 use proxyshift_state::{Lock, StateDir};
 
@@ -95,8 +97,17 @@ impl Host {
         if !matches!(pending(&self.state), Ok(None)) {
             return Ok(None);
         }
-        self.with_cleaner(|cleaner| {
-            if cleaner.interrupted().is_some() { cleaner.recover(&self.state.lock()?) } else { Ok(None) }
+        if self.with_cleaner(|cleaner| cleaner.interrupted().is_none()) {
+            return Ok(None);
+        }
+        let lock = self.state.lock()?;
+        self.record(&lock, HistoryEntry::begin("recover", "proxyshift", Timestamp::now()), |entry| {
+            let result = self.with_cleaner(|cleaner| cleaner.recover(&lock));
+            match &result {
+                Ok(done) => entry.end(Phase::Succeeded, done.as_deref().unwrap_or_default()),
+                Err(error) => entry.end(Phase::Failed, &error.to_string()),
+            }
+            result
         })
     }
 }

@@ -23,8 +23,11 @@ pub(crate) struct Startup {
 impl Startup {
     /// `form` is that of the kube-proxy before, where it was seen.
     pub fn new(goal: Mode, form: Option<Form>) -> Startup {
-        let to_appear =
-            if matches!(form, Some(Form::Pod | Form::Embedded)) { TO_APPEAR_SLOWLY } else { TO_APPEAR };
+        let to_appear = if matches!(form, None | Some(Form::Pod | Form::Embedded)) {
+            TO_APPEAR_SLOWLY
+        } else {
+            TO_APPEAR
+        };
         Startup { goal, to_appear, starts: BTreeSet::new(), absent_since: None }
     }
 
@@ -59,7 +62,7 @@ mod tests {
 
     /// One look a second: `.` is none, `?` unknown, `i` iptables mode, and a digit is a pid in nftables mode.
     fn gives_up_at(looks: &str, switch_done: bool) -> Option<usize> {
-        let mut startup = Startup::new(Mode::Nftables, None);
+        let mut startup = Startup::new(Mode::Nftables, Some(Form::Process));
         looks.chars().enumerate().position(|(second, look)| {
             let process = look.to_digit(10).map(|pid| ProxyProcess {
                 pid: pid as i32,

@@ -24,6 +24,10 @@ pub(crate) enum Record {
 }
 
 impl Archive {
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
+
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Archive, Error> {
         let mut rest = &bytes[..];
         while !rest.is_empty() {

@@ -106,6 +106,9 @@ fn k3s_flags(own: &Flags, files: &mut Files) -> Result<Option<(Flags, Option<Pat
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         listed => listed.map_err(unreadable(&drop_ins))?,
     };
+    // A file that was deleted shows only in its directory.
+    let listed = drop_ins.ancestors().take(2).find_map(|directory| files.view.changed(directory).ok());
+    files.changed = listed.map_or(files.changed, |listed| listed.max(files.changed));
     let is_yaml = |path: &PathBuf| {
         path.extension()
             .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
@@ -183,6 +186,14 @@ mod tests {
             Some(Mode::Iptables)
         );
         assert_eq!(stored(Program::K3s, "k3s server --disable-kube-proxy", &files).unwrap(), None);
+    }
+
+    #[test]
+    fn a_deleted_file_of_k3s_counts_as_a_change() {
+        let (root, view) = root_with(&[("etc/rancher/k3s/config.yaml.d/mode.yaml", "")], &[]);
+        std::fs::remove_file(root.path().join("etc/rancher/k3s/config.yaml.d/mode.yaml")).unwrap();
+        let launch = read(Program::K3s, &["k3s".into(), "agent".into()], &view).unwrap().unwrap();
+        assert!(launch.changed > SystemTime::UNIX_EPOCH);
     }
 
     #[test]

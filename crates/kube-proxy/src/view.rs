@@ -130,6 +130,10 @@ impl ProcessView {
         Ok((bytes, resolved.changed.max(change_time(&file.metadata()?))))
     }
 
+    pub fn changed(&self, directory: &Path) -> io::Result<SystemTime> {
+        Ok(change_time(&fs::metadata(self.outside(&self.resolve(directory)?.path))?))
+    }
+
     /// The names in a directory, sorted.
     pub fn list(&self, directory: &Path) -> io::Result<Vec<OsString>> {
         let entries = fs::read_dir(self.outside(&self.resolve(directory)?.path))?;

@@ -49,15 +49,16 @@ impl Connection {
     pub async fn open(&self) -> Result<Rest, Error> {
         let config = self.config().await?;
         // Only kubectl stores the tokens that a provider refreshes, and a refresh token may serve only once.
-        let (server, has_provider) =
-            (config.cluster_url.to_string(), config.auth_info.auth_provider.is_some());
+        let has_provider = config.auth_info.auth_provider.is_some();
+        #[cfg(unix)]
+        let server = config.cluster_url.to_string();
         let start = Instant::now();
         let direct = async { self.reach(proxyshift_cluster::client(config).map_err(unusable)?).await }.await;
         if (direct.is_ok() && !has_provider) || start.elapsed() >= self.limit() {
             return direct;
         }
         #[cfg(unix)]
-        if let Some(client) = crate::through_kubectl::client(&self.kubectl(), &server) {
+        if let Some(client) = crate::through_kubectl::client(&self.kubectl(), &server, self.limit()).await {
             return self.reach(client).await.or(direct);
         }
         direct
@@ -126,6 +127,15 @@ impl Connection {
         );
         command.envs(self.kubeconfig.iter().map(|file| ("KUBECONFIG", file)));
         command
+    }
+
+    /// `script`, with each `kubectl` in it aimed at the same cluster.
+    pub fn aimed(&self, script: &str) -> String {
+        let (kubectl, file) = (self.kubectl(), self.kubeconfig.iter());
+        let flags = (kubectl.get_args().map(|flag| flag.to_string_lossy().into_owned()))
+            .chain(file.map(|file| format!("--kubeconfig={}", file.display())));
+        let quoted = flags.map(|flag| format!("{} ", shlex::try_quote(&flag).unwrap_or_default()));
+        script.replace("kubectl ", &format!("kubectl {}", String::from_iter(quoted)))
     }
 
     /// `helm`, for the same cluster. `None` if a flag was given that Helm has no match for.

@@ -74,9 +74,15 @@ impl Distribution {
         named.or_else(|| nodes.find_map(|node| ALL.into_iter().find(|one| (one.is_its_node)(node))))
     }
 
-    /// Every command of a move to nftables mode, in order.
+    /// Every command of a move to nftables mode, in order. Pasted whole, it never changes the mode of unarmed nodes.
     pub fn recipe(self) -> String {
-        commands(self.page)
+        let all = commands(self.page);
+        let Some(change) = self.change_of_mode(Mode::Nftables) else { return all };
+        let quoted = String::from_iter(change.lines().map(|line| format!("#     {line}\n")));
+        all.replace(
+            &change,
+            &format!("# Only when it says that they are armed, in another terminal:\n{quoted}"),
+        )
     }
 
     /// What changes the mode of every kube-proxy at once, where that is the way.
@@ -144,8 +150,11 @@ mod tests {
         for name in ["EKS", "AKS", "Talos", "k0s", "Gardener"] {
             let back = Distribution::named(name).unwrap().change_of_mode(Mode::Ipvs).unwrap().to_lowercase();
             assert!(back.contains("ipvs") && !back.contains("nftables"), "{back}");
+            let recipe = Distribution::named(name).unwrap().recipe();
+            let last = recipe.lines().rfind(|line| !line.starts_with('#'));
+            assert_eq!(last, Some("kubectl proxyshift check && kubectl proxyshift rollout"));
         }
         let eks = Distribution::named("EKS").unwrap().change_of_mode(Mode::Nftables).unwrap();
-        assert!(eks.trim_end().ends_with("rollout restart daemonset kube-proxy"), "{eks}");
+        assert!(eks.ends_with("rollout restart daemonset kube-proxy\n)\n"), "{eks}");
     }
 }

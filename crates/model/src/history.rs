@@ -71,6 +71,15 @@ impl HistoryEntry {
         (self.phase, self.message) = (phase, clipped(&printable(message), LONGEST_MESSAGE));
     }
 
+    /// Whether it adds nothing to `last` but a later time. Retries must not push out what they retry.
+    fn repeats(&self, last: &HistoryEntry) -> bool {
+        let is_same_refusal = last.message == self.message && last.steps.len() <= 1;
+        (&last.action, &last.asked_by) == (&self.action, &self.asked_by)
+            && self.finished.is_some()
+            && ![self.phase, last.phase].contains(&Phase::Succeeded)
+            && (is_same_refusal || (self.action == "recover" && last.phase != Phase::RolledBack))
+    }
+
     /// `migrate, ipvs to nftables`
     pub fn subject(&self) -> String {
         match self.modes {
@@ -100,18 +109,16 @@ impl History {
     pub fn put(&mut self, mut entry: HistoryEntry) {
         entry.steps.truncate(MOST_STEPS);
         self.0.retain(|known| known.started != entry.started);
-        self.0.pop_if(|last| {
-            let is_alike = (&last.action, &last.asked_by, &last.message)
-                == (&entry.action, &entry.asked_by, &entry.message);
-            is_alike && entry.finished.is_some() && last.steps.len() <= 1 && entry.phase != Phase::Succeeded
-        });
+        self.0.pop_if(|last| entry.repeats(last));
         self.0.push(entry);
         self.0.drain(..self.0.len().saturating_sub(ON_THE_NODE));
     }
 
     /// The latest entries that fit the Node object. Those that it shows stay if the node's disk has lost them.
     pub fn for_the_api(&self, shown: &History) -> History {
-        let is_lost = |entry: &&HistoryEntry| self.0.first().is_none_or(|own| entry.started < own.started);
+        let is_lost = |entry: &&HistoryEntry| {
+            self.0.first().is_none_or(|own| entry.started < own.started && !own.repeats(entry))
+        };
         let (all, mut size) = (shown.0.iter().filter(is_lost).chain(&self.0), 0);
         let latest = all.rev().take_while(|entry| {
             size += json!(entry).to_string().len() + 1;
@@ -154,6 +161,12 @@ mod tests {
             history.put(entry);
         }
         assert_eq!(seconds(&history), [1, 2, 4, 5]);
+        for (second, message) in [(6, "d"), (7, "e")] {
+            history.put(HistoryEntry { action: "recover".into(), ..ended(second, Phase::Failed, message) });
+        }
+        assert_eq!(seconds(&history), [1, 2, 4, 5, 7]);
+        let [shown, own] = [1, 2].map(|second| History(vec![ended(second, blocked, "b")]));
+        assert_eq!(own.for_the_api(&shown), own);
     }
 
     #[test]

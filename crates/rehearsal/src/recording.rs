@@ -92,6 +92,10 @@ impl Recording {
         })
     }
 
+    pub fn rules_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.kernel.image.bytes_mut()
+    }
+
     pub fn mode(&self) -> Option<Mode> {
         self.proxy.as_ref().map(|proxy| proxy.mode)
     }

@@ -64,8 +64,10 @@ impl<'a> Plan<'a> {
 /// The nodes that have a move to undo, and the mode that they came from.
 pub fn going_back(nodes: &Nodes) -> Result<Option<(Vec<&Node>, Mode)>, Refusal> {
     let is_stranded = |node: &&Node| {
-        let has_failed = node.status().is_some_and(|status| status.phase == Phase::Failed);
-        has_failed && node.record().tables.is_some() && node.mode_before().is_none()
+        // A later check replaces the status, but not the record.
+        let record = node.record();
+        let phases = [node.status().map(|status| status.phase), record.moved.map(|last| last.phase)];
+        phases.contains(&Some(Phase::Failed)) && record.tables.is_some() && node.mode_before().is_none()
     };
     refuse(nodes.values().filter(is_stranded), Refusal::Stranded)?;
     let (chosen, modes): (Vec<&Node>, Vec<Mode>) =

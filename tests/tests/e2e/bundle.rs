@@ -27,7 +27,8 @@ fn a_bundle_has_no_secret_and_rehearses_as_its_node_does() {
     lab.api.create(Service::rich());
     let config = "nodePortAddresses: [0.0.0.0/0]\napiToken: hunter2";
     lab.start_proxy(Proxy::mode("iptables").backend(Backend::Legacy).config(config));
-    lab.sh("nft 'table inet wall { chain in { type filter hook input priority 0; iif eth1 tcp dport 22 drop; }; }'
+    lab.sh("nft 'table inet wall { chain in { type filter hook input priority 0; iif eth1 tcp dport 22 drop comment \"token=hunter2\"; }; }'
+            iptables-legacy -A INPUT -p tcp --dport 9 -m comment --comment password=hunter2
             iptables-legacy -P FORWARD DROP; iptables-legacy -A FORWARD -i pod-+ -j ACCEPT
             echo 'I0101 sent -H \"Authorization: Bearer hunter2\"' >>/proc/$(cat kube-proxy.pid)/fd/2");
     lab.client.ask(tcp("192.168.50.10:30080"));
@@ -51,7 +52,11 @@ fn a_bundle_has_no_secret_and_rehearses_as_its_node_does() {
     ] {
         assert!(fs::read_to_string(lab.path("unpacked").join(file)).unwrap().contains(words), "{file}");
     }
-    lab.try_sh("grep -r hunter2 unpacked").exits(1);
+    // CBOR puts the byte 24 before each letter of a list of bytes.
+    assert_eq!(
+        lab.sh("cat unpacked/* | tr -d '\\030' | grep -aoE 'hunter2|=xxxxxxx' | sort -u"),
+        "=xxxxxxx\n"
+    );
 
     elsewhere.write("node.tar.gz", fs::read(lab.path("node.tar.gz")).unwrap());
     let there =

@@ -42,10 +42,19 @@ fn audit_names_the_distribution_and_gives_its_recipe() {
     );
     assert_eq!(done, expected);
 
+    lab.api.patch(&format!("{node}/status"), json!({"status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}}));
+    lab.api.patch(&node, json!({"metadata": {"labels": {"microk8s.io/cluster": "true"}}}));
+    lab.write("recipe", found()["recipe"].as_str().unwrap().split("\nhelm").next().unwrap());
+    lab.write("stubs/snap", "#!/bin/sh");
+    let modes = lab.sh(r#"sh recipe; chmod +x stubs/*; export PATH="$PWD/stubs:$PATH"
+        unshare --mount sh -ec 'mount -t tmpfs var /var; mkdir -p /var/snap/microk8s/current/args
+            file=/var/snap/microk8s/current/args/kube-proxy; echo --v=2 >$file
+            for mode in nftables ipvs; do PROXYSHIFT_MODE=$mode sh restart.sh; cat $file; done'"#);
+    assert_eq!(modes, "--proxy-mode=nftables\n--v=2\n--proxy-mode=ipvs\n--v=2\n");
+
     let maps = "/api/v1/namespaces/kube-system/configmaps";
     let data = json!({"ClusterConfiguration": "certificatesDir: /etc/kubernetes/ssl\n"});
     lab.api.post(maps, json!({"metadata": {"name": "kubeadm-config"}, "data": data}));
-    lab.api.patch(&format!("{node}/status"), json!({"status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}}));
     plugin(&lab, "audit").success().says("(kubespray v1.34").says("kube_proxy_mode: nftables");
 
     let labels = json!({"k8s-app": "kube-proxy"});

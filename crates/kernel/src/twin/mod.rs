@@ -52,6 +52,11 @@ impl Image {
     pub fn read(network: Network, snapshot: &crate::Snapshot, pruning: &dyn Pruning) -> Result<Image, Error> {
         Ok(Image { rulesets: Rulesets::read(snapshot, &network, pruning)?, network })
     }
+
+    /// The rules and sets as the kernel encodes them, comments included.
+    pub fn bytes_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.rulesets.bytes_mut()
+    }
 }
 
 impl Twin {

@@ -53,6 +53,11 @@ impl Rulesets {
         })
     }
 
+    pub fn bytes_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        let archives = self.ipsets.iter_mut().flatten().chain(&mut self.nftables);
+        archives.map(Archive::bytes_mut).chain(self.legacy.iter_mut().map(Blob::bytes_mut))
+    }
+
     pub fn build(&self) -> Result<(), Error> {
         self.counters.iter().try_for_each(nfacct::create)?;
         ipset::create_in_order(&self.ipsets)?;

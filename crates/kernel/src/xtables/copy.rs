@@ -33,6 +33,10 @@ struct Rewriting {
 }
 
 impl Blob {
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.raw.bytes_mut()
+    }
+
     pub fn read(id: &TableId) -> Result<Blob, Error> {
         let family = id.family.ip().ok_or(MALFORMED)?;
         Ok(Blob { id: id.clone(), family, raw: read::read_raw(family, &id.name)? })

@@ -71,6 +71,10 @@ pub(super) struct Raw {
 }
 
 impl Raw {
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer
+    }
+
     pub fn entries(&self) -> &[u8] {
         &self.buffer[ENTRIES_HEADER..]
     }

@@ -13,6 +13,8 @@ use crate::{
     fleet::{Fleet, Requests, Selection},
 };
 
+const BUSY: &str = "It is busy with another request. If a rollout was interrupted, run it again to end it.";
+
 #[derive(clap::Args, Debug)]
 pub struct Args {
     /// Only these nodes
@@ -44,8 +46,10 @@ pub async fn run(
         chosen.iter().filter(|node| obstacle(node).is_none()).map(|node| node.name().to_owned()),
     );
 
-    let mut findings =
-        Findings::fresh(&mut Requests::new(&api, fleet, format).await, &asked, *to, format).await?;
+    let mut requests = Requests::new(&api, fleet, format).await;
+    requests.yields = true;
+    let mut findings = Findings::fresh(&mut requests, &asked, *to, format).await?;
+    asked.into_iter().for_each(|name| _ = findings.replies.entry(name).or_insert_with(|| unanswered(BUSY)));
     findings.replies.extend(passed_over);
     let verdicts = findings.verdicts();
     let with =
@@ -77,6 +81,6 @@ fn obstacle(node: &Node) -> Option<&'static str> {
         Agent::None => Some("It has no agent."),
         Agent::Stale => Some("Its agent has stopped reporting."),
         Agent::Live if node.is_not_ready() => Some("It is not Ready."),
-        Agent::Live => node.is_busy().then_some("It is busy with another request."),
+        Agent::Live => node.is_busy().then_some(BUSY),
     }
 }

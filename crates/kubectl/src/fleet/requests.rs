@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_fleet::{Fleet, NODES};
 use proxyshift_model::{Stage, Status, keys};
-use proxyshift_rollout::{Change, Reply, Tracker, some_of};
+use proxyshift_rollout::{Change, Node, Reply, Tracker, some_of};
 use proxyshift_terminal::{BAD, Format, GOOD, PLAIN, progress};
 use serde_json::{Value, json};
 
@@ -23,20 +23,52 @@ pub struct Requests {
     pub tells: bool,
     /// How many nodes will be asked in all, where that is known.
     pub expected: usize,
+    /// Whether a node that is busy is passed over, with no reply.
+    pub yields: bool,
 }
 
 impl Requests {
     pub async fn new(api: &Rest, fleet: Fleet, format: Format) -> Requests {
         let api = api.user_name().await.map_or(api.clone(), |user| api.on_behalf_of(&user));
-        Requests { api, fleet, tracker: Tracker::default(), format, tells: false, expected: 0 }
+        Requests { api, fleet, tracker: Tracker::default(), format, tells: false, expected: 0, yields: false }
     }
 
     /// `action` is a request without its id.
     pub async fn ask(&mut self, nodes: &[String], action: &str) -> Result<(), Error> {
         let request = format!("{action}@{:.3}", Timestamp::now());
+        if self.yields {
+            return self.ask_the_idle(nodes.to_vec(), &request).await;
+        }
         let annotations = json!({ keys::REQUEST_ANNOTATION: request, keys::SOAK_ANNOTATION: null });
         patch_nodes(&self.api, nodes, &json!({ "metadata": { "annotations": annotations } })).await?;
         nodes.iter().for_each(|node| self.tracker.follow(node, &request, Timestamp::now()));
+        Ok(())
+    }
+
+    /// Each write holds only if the Node is still as it was when it looked idle.
+    async fn ask_the_idle(&mut self, mut left: Vec<String>, request: &str) -> Result<(), Error> {
+        while !left.is_empty() {
+            let idle =
+                left.iter().filter_map(|name| self.fleet.nodes.get(name)).filter(|node| !node.is_busy());
+            let write = async |node: &Node| {
+                let annotations = json!({ keys::REQUEST_ANNOTATION: request });
+                let patch =
+                    json!({ "metadata": { "resourceVersion": node.version(), "annotations": annotations } });
+                let path = format!("{NODES}/{}", node.name());
+                (node.name().to_owned(), self.api.patch("update a Node", &path, &patch).await)
+            };
+            let written: Vec<_> =
+                stream::iter(idle).map(write).buffer_unordered(WRITES_AT_ONCE).collect().await;
+            left.clear();
+            for (name, result) in written {
+                match result {
+                    Ok(_) => self.tracker.follow(&name, request, Timestamp::now()),
+                    Err(Error::Refused { code: 404 | 409, .. }) => left.push(name),
+                    Err(error) => return Err(error),
+                }
+            }
+            self.fleet.follow(TICK).await?;
+        }
         Ok(())
     }
 

@@ -251,7 +251,8 @@ impl<'a> Mover<'a> {
                 counted(armed.len(), "node")
             ),
         );
-        switch::provider_command(manager, self.to)
+        self.connection
+            .aimed(&switch::provider_command(manager, self.to))
             .lines()
             .for_each(|line| self.format.say(PLAIN, format!("    {line}")));
         self.requests.until(Tracker::is_idle).await?;

@@ -150,9 +150,10 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     format.print(
         || json!({ "mode": mode, "notes": notes, "applied": true, "to_keep": to_keep }),
         |page| {
-                        page.line(GOOD, format!("One DaemonSet runs kube-proxy in {mode} mode. Pools need no longer give their nodes the label {KUBE_PROXY_LABEL}."));
+            page.line(GOOD, format!("One DaemonSet runs kube-proxy in {mode} mode."));
+            page.line(PLAIN, format!("Pools need no longer give their nodes the label {KUBE_PROXY_LABEL}."));
             to_keep.iter().flat_map(|text| text.lines()).for_each(|line| page.line(WARN, line));
-},
+        },
     );
     Ok(Exit::Done)
 }

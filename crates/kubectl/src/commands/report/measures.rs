@@ -51,6 +51,10 @@ pub struct Measure {
 }
 
 impl Sample {
+    pub fn has_failed_probes(&self) -> bool {
+        self.name == PROBES && count(&self.after, "failed") > Some(0)
+    }
+
     fn new(name: &str, grade: Grade, before: &str, after: &str) -> Sample {
         Sample { name: name.to_owned(), grade, before: before.to_owned(), after: after.to_owned() }
     }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use proxyshift_cluster::Split;
-use proxyshift_model::{Mode, NodeRecord, Phase, Request, Severity, Verdict};
+use proxyshift_model::{Mode, NodeRecord, Phase, Request, Severity, Verdict, keys};
 use proxyshift_rollout::{Agent, Node};
 use serde::Serialize;
 
@@ -10,7 +10,7 @@ use super::{
     document::Tone,
     measures::{Grade, Sample},
 };
-use crate::fleet::pending_mode;
+use crate::fleet::{drift, pending_mode};
 
 /// The gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -22,6 +22,8 @@ pub enum Outcome {
     /// Its next kube-proxy would start in another mode.
     Reverting,
     Blocked,
+    /// In the mode, with a fault that no measure of its move shows.
+    NeedsAttention,
     StaleAgent,
     NoAgent,
     Moving,
@@ -41,6 +43,7 @@ impl Outcome {
             Outcome::Regressed => "regressed",
             Outcome::Reverting => "about to revert",
             Outcome::Blocked => "blocked",
+            Outcome::NeedsAttention => "in need of attention",
             Outcome::StaleAgent => "with a stale agent",
             Outcome::NoAgent => "without an agent",
             Outcome::Moving => "moving",
@@ -97,8 +100,10 @@ impl Outcome {
                 return (Outcome::Reverting, format!("Its next kube-proxy would start in {next} mode."));
             }
             let failures = samples.iter().filter(|sample| sample.grade == Grade::Failed);
-            return match Vec::from_iter(failures.map(|sample| &*sample.name)).join(", ") {
-                names if !names.is_empty() => (Outcome::Regressed, format!("In {names}.")),
+            let names = Vec::from_iter(failures.map(|sample| &*sample.name)).join(", ");
+            return match fault(node, record, samples, split) {
+                _ if !names.is_empty() => (Outcome::Regressed, format!("In {names}.")),
+                Some(fault) => (Outcome::NeedsAttention, fault),
                 _ if moved.is_some_and(|moved| moved.summary.to == to) => (Outcome::Moved, String::new()),
                 _ => (Outcome::Unrecorded, format!("It runs {seen}; there is nothing to compare it with.")),
             };
@@ -124,4 +129,19 @@ impl Outcome {
             _ => (Outcome::NotMoved, format!("It shows {seen}.")),
         }
     }
+}
+
+fn fault(node: &Node, record: &NodeRecord, samples: &[Sample], split: &Split) -> Option<String> {
+    let residue = node.condition(keys::RESIDUE_CONDITION);
+    let plain = [
+        (node.is_not_ready(), "It is not Ready."),
+        (
+            residue.is_some_and(|it| it.reason == "ResidueCatchesPackets"),
+            "Old rules catch packets: clean them up.",
+        ),
+        (samples.iter().any(Sample::has_failed_probes), "Probes fail, as they did before the move."),
+    ];
+    (plain.into_iter().find_map(|(holds, words)| holds.then(|| words.to_owned())))
+        .or_else(|| Some(format!("Drift: {}.", drift(node, split)?)))
+        .or_else(|| Some(format!("A table of proxyshift's may be left: {}.", record.tables.as_ref()?)))
 }

@@ -82,7 +82,7 @@ pub struct Gaps {
 impl Review {
     pub fn of(scope: Scope, pools: &BTreeMap<&str, Vec<&Node>>) -> Review {
         let pools = Vec::from_iter(pools.iter().map(|(name, nodes)| PoolReview::of(name, nodes, &scope)));
-        let (verdict, headline) = conclude(&pools, scope.to);
+        let (verdict, headline) = conclude(&pools, scope.to, &scope.split);
         Review { verdict, headline, scope, pools }
     }
 }
@@ -130,7 +130,7 @@ impl PoolReview {
             first_move,
             last_move,
         };
-        PoolReview { verdict: conclude(std::slice::from_ref(&review), to).0, ..review }
+        PoolReview { verdict: conclude(std::slice::from_ref(&review), to, split).0, ..review }
     }
 }
 
@@ -161,7 +161,7 @@ pub fn gaps_text(pools: &[PoolReview]) -> String {
     ])
 }
 
-fn conclude(pools: &[PoolReview], to: Mode) -> (Verdict, String) {
+fn conclude(pools: &[PoolReview], to: Mode, split: &Split) -> (Verdict, String) {
     let mut outcomes = BTreeMap::new();
     pools
         .iter()
@@ -179,16 +179,23 @@ fn conclude(pools: &[PoolReview], to: Mode) -> (Verdict, String) {
         (Verdict::Incomplete, "no Linux node is selected".to_owned())
     } else if arrived == 0 || !outcomes.keys().all(is_settled) {
         (Verdict::Incomplete, exceptions)
+    } else if !split.faults().is_empty() {
+        (
+            Verdict::Incomplete,
+            "kube-proxy's DaemonSets have a fault: run kubectl proxyshift status".to_owned(),
+        )
     } else if !unproven.is_empty() {
         (
             Verdict::Unproven,
             format!("the rules of {unproven} have not been compared: run kubectl proxyshift verify"),
         )
     } else {
-        (
-            Verdict::Passed,
-            "their rules are right, no measure has regressed, and there is nothing to do".to_owned(),
-        )
+        let left = if split.second.is_some() {
+            "finalize comes once every node has moved"
+        } else {
+            "there is nothing to do"
+        };
+        (Verdict::Passed, format!("their rules are right, no measure has regressed, and {left}"))
     };
     (verdict, format!("{}: {arrived} of {} in {to} mode; {rest}.", verdict.label(), counted(nodes, "node")))
 }

@@ -46,7 +46,20 @@ fn failed_verify(finished: &str) -> Value {
 fn a_report_is_green_only_with_nothing_to_do() {
     use Verdict::*;
     let (new, old) = ("nftables", "ipvs");
-    let cases: [(Option<i64>, &str, Change, Outcome, Verdict); 22] = [
+    let cases: [(Option<i64>, &str, Change, Outcome, Verdict); 25] = [
+        (Some(1), new, |r| r["kube_proxies"] = json!(2), NeedsAttention, Incomplete),
+        (Some(1), new, |r| r["tables"] = json!("a standby serves"), NeedsAttention, Incomplete),
+        (
+            Some(1),
+            new,
+            |r| {
+                ["probes_before", "probes_after"]
+                    .iter()
+                    .for_each(|when| r["moved"][when] = json!("8 passed, 1 failed"))
+            },
+            NeedsAttention,
+            Incomplete,
+        ),
         (Some(1), new, |_| {}, Moved, Passed),
         (Some(1), new, |r| r["verified"] = failed_verify("1970-01-01T00:00:00Z"), Moved, Passed),
         (Some(1), new, |r| r["verified"] = failed_verify("1970-01-03T00:00:00Z"), Regressed, Problems),
