@@ -1,7 +1,13 @@
 //! Random firewalls and neighbours, a real move, and real packets: the rehearsal foretells each change,
 //! and blocks only for one.
 
-use std::{collections::BTreeMap, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Mutex,
+    thread,
+    time::Duration,
+};
 
 use fastrand::Rng;
 use proxyshift_lab::{Backend, Host, Lab, Pod, Port, Proxy, Reply, Service, tcp, udp};
@@ -26,6 +32,24 @@ type Traffic = BTreeMap<(String, String), String>;
 #[test]
 #[ignore = "needs root: cargo lab test"]
 fn every_change_is_foretold_and_every_block_has_one() {
+    let (seeds, failed) = (Mutex::new(proxyshift_lab::seeds_of(3, 200)), Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next();
+    let work = || {
+        let lab = node_with_every_kind_of_service();
+        while let Some(seed) = next() {
+            if catch_unwind(AssertUnwindSafe(|| try_one(&lab, &mut Rng::with_seed(seed)))).is_err() {
+                failed.lock().unwrap().push(seed);
+            }
+        }
+    };
+    // A move mostly waits, so a long run makes several at once.
+    thread::scope(|scope| {
+        (0..if proxyshift_lab::is_long() { 3 } else { 1 }).for_each(|_| _ = scope.spawn(work))
+    });
+    assert_eq!(failed.into_inner().unwrap(), [0; 0], "LAB_SEED repeats one of these");
+}
+
+fn node_with_every_kind_of_service() -> Lab {
     let lab = Lab::new();
     lab.ext.sh(&format!("ip address add {BANNED}/24 dev eth0; ip address add {FAR}/32 dev lo"));
     // The second LAN's client comes in by its own link, wherever it goes.
@@ -39,10 +63,7 @@ fn every_change_is_foretold_and_every_block_has_one() {
         Service::new("edge", "10.96.0.14", &[Pod::B]).load_balancer(30083, &["192.0.2.14"]).spec(local),
         Service::new("dns", "10.96.0.15", &[Pod::B]).ports(&[Port::UDP]).node_port(30053),
     ]);
-    for seed in proxyshift_lab::seeds_of(3, 200) {
-        println!("LAB_SEED={seed}");
-        try_one(&lab, &mut Rng::with_seed(seed));
-    }
+    lab
 }
 
 fn try_one(lab: &Lab, rng: &mut Rng) {
