@@ -8,7 +8,7 @@ use super::context::{Context, Transition};
 use crate::{Effect, Input, Journal, Look};
 
 const POLL: Duration = Duration::from_millis(100);
-/// After a switch has been called off, the restart that it asked for may still come.
+/// While a switch command runs, or after it has been called off, the restart that it asked for may still come.
 const LAST_RESTART: Duration = Duration::from_secs(15);
 
 pub(super) struct Guarding {
@@ -16,13 +16,21 @@ pub(super) struct Guarding {
     began: Duration,
     is_serving: bool,
     has_read_rules: bool,
+    /// A way back needs no disk, so beside a full one the journal may not tell of it.
+    is_disk_full: bool,
 }
 
 impl Guarding {
     pub fn begin(journal: Journal, cx: &mut Context) -> Box<Guarding> {
-        cx.perform([Effect::WatchServices]);
-        cx.observe(true);
-        Box::new(Guarding { journal, began: cx.now.clock, is_serving: false, has_read_rules: true })
+        cx.perform([Effect::WatchServices, Effect::SaveRoutes]);
+        cx.observe_after(Duration::ZERO, true, journal.switch_process);
+        Box::new(Guarding {
+            journal,
+            began: cx.now.clock,
+            is_serving: false,
+            has_read_rules: true,
+            is_disk_full: false,
+        })
     }
 
     pub fn on(&mut self, input: Input, cx: &mut Context) -> Option<Transition> {
@@ -30,6 +38,7 @@ impl Guarding {
             return Some(cx.finish_plainly(Phase::Succeeded, "Another process has the handover.".into()));
         }
         let mut needs_rules = false;
+        self.is_disk_full |= matches!(input, Input::Failed(_));
         if let Input::Observed(look) = input {
             cx.follow(&self.journal, &look);
             // The rules take long to read on a large node.
@@ -45,7 +54,7 @@ impl Guarding {
         }
         let pause = if needs_rules && self.has_read_rules { 10 * POLL } else { POLL };
         self.has_read_rules = needs_rules;
-        cx.observe_after(pause, needs_rules, None);
+        cx.observe_after(pause, needs_rules, self.journal.switch_process);
         None
     }
 
@@ -62,6 +71,7 @@ impl Guarding {
                 false
             }
             (true, is_goal) => is_goal && cx.since(self.began) > LAST_RESTART,
+            (false, true) if self.is_disk_full || look.is_alive => cx.since(self.began) > LAST_RESTART,
             (false, is_goal) => is_goal || cx.since(self.began) > cx.options.timeout,
         }
     }

@@ -247,6 +247,7 @@ impl World {
                 )));
             }
             Effect::CopyRules { .. } => {
+                node.earlier_temper = node.temper();
                 (node.copy, node.follows_api) = (Some(node.live_rules()).filter(|_| node.is_synced()), false);
                 return node
                     .copy

@@ -86,6 +86,8 @@ pub struct Node {
     pub holds_packets: bool,
     pub disk: Disk,
     pub has_died: bool,
+    /// That of the kube-proxy whose rules were copied. Its faults are no fault of a restart.
+    pub earlier_temper: Option<Temper>,
     /// How long a restart and a first sync each take.
     pub delay: Duration,
     last_pid: i32,
@@ -119,6 +121,7 @@ impl Node {
             holds_packets: false,
             disk: Disk::default(),
             has_died: false,
+            earlier_temper: None,
             delay,
             last_pid: 100,
             agenda: vec![(Duration::ZERO, Happening::Start(mode))],
