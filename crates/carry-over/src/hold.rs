@@ -10,17 +10,19 @@ use proxyshift_kernel::{
     conntrack::Flow,
     nftables::{Batch, Connection, Key, SetSpec},
     queue::Queue,
-    ruleset::{Action, Base, ChainKind, Field, Hook, Lookup, Rule, TableId, Test, Value},
+    ruleset::{Action, Base, ChainKind, Element, Field, Hook, Lookup, Rule, TableId, Test, Value},
 };
-use proxyshift_model::{Backend, Family};
+use proxyshift_model::{Backend, Family, Protocol};
 
 use crate::Error;
 
 const HOLD_TABLE: &str = "proxyshift-hold";
 /// Before conntrack, which would otherwise make entries of its own for the held packets.
 const HOLD_PRIORITY: i32 = -310;
-/// If this process dies, the packets flow again by themselves.
+/// If this process dies, the packets flow again by themselves, and find another backend.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
+/// That would reset a connection, so those wait for the next process for longer than TCP repeats a segment.
+const LONGEST_FOR_CONNECTIONS: Duration = Duration::from_secs(20 * 60);
 /// For a packet that has met the rule, and is not in the queue yet.
 const IN_FLIGHT: Duration = Duration::from_millis(2);
 const HOOKS: [Hook; 2] = [Hook::Prerouting, Hook::Output];
@@ -52,19 +54,19 @@ fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
     for family in families(flows) {
         let mut table = batch.replace_table(family, HOLD_TABLE, "holds packets while their flows leave IPVS");
         table.set("flows", SetSpec { key: &TUPLE, timeout: Some(LONGEST_HOLD), ..SetSpec::default() });
-        let tuples = of_family(flows, family)
-            .flat_map(|flow| [flow.original, flow.reply].map(|tuple| (flow.protocol, tuple)));
-        table.elements(
-            "flows",
-            tuples.map(|(protocol, tuple)| {
+        let elements = of_family(flows, family).flat_map(|flow| {
+            let expires =
+                (flow.protocol != Protocol::Udp && flow.has_reply()).then_some(LONGEST_FOR_CONNECTIONS);
+            [flow.original, flow.reply].map(|tuple| {
                 let addresses = Key::default().address(tuple.source.ip()).address(tuple.destination.ip());
-                addresses
-                    .protocol(protocol)
+                let key = addresses
+                    .protocol(flow.protocol)
                     .port(tuple.source.port())
-                    .port(tuple.destination.port())
-                    .to(Value::None)
-            }),
-        );
+                    .port(tuple.destination.port());
+                Element { expires, ..key.to(Value::None) }
+            })
+        });
+        table.elements("flows", elements);
     }
 }
 

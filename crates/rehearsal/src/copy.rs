@@ -92,7 +92,7 @@ impl Pruning for Sampled {
     }
 
     fn keeps_table(&self, table: &TableId) -> bool {
-        table.name != proxyshift_standby::WITNESS_TABLE
+        !proxyshift_standby::is_owned(&table.name)
     }
 
     fn keeps_server(&self, listener: Listener) -> bool {

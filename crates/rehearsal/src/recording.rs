@@ -54,7 +54,7 @@ impl Pruning for Whole {
     }
 
     fn keeps_table(&self, table: &TableId) -> bool {
-        table.name != proxyshift_standby::WITNESS_TABLE
+        !proxyshift_standby::is_owned(&table.name)
     }
 
     fn keeps_server(&self, _: Listener) -> bool {

@@ -14,7 +14,7 @@ use crate::{
     keys::{DESTINATION, Kind, key},
 };
 
-pub const WITNESS_TABLE: &str = "proxyshift-witness";
+pub(crate) const WITNESS_TABLE: &str = "proxyshift-witness";
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 

@@ -28,19 +28,8 @@ pub(crate) fn write(
     precedence: Option<&Precedence>,
     options: &Options,
 ) -> Result<(), Error> {
-    let dispatch = |kind: Kind| Rule::doing(Action::VerdictMap(kind.lookup("frontends", DESTINATION, &[])));
-    let node_ports = match &map.node_port_addresses {
-        NodePortAddresses::AllLocal { loopback: true } => {
-            dispatch(Kind::NodePort).when(Test::DestinationIsLocal)
-        }
-        NodePortAddresses::AllLocal { loopback: false } => dispatch(Kind::NodePort)
-            .when(Test::DestinationIsLocal)
-            .unless(Test::Destination(loopback(plane.family))),
-        NodePortAddresses::Only(addresses) => {
-            dispatch(Kind::NodePort).when(destination_in(table, "node-port-addresses", addresses))
-        }
-    };
-    let services = [dispatch(Kind::Address), node_ports];
+    let dispatch = |frontends| Rule::doing(Action::VerdictMap(frontends));
+    let services = for_frontends(table, plane.family, &map.node_port_addresses, dispatch);
     table.chain("prerouting", base(ChainKind::Nat, Hook::Prerouting, DESTINATION_NAT), &services)?;
     table.chain("output", base(ChainKind::Nat, Hook::Output, DESTINATION_NAT), &services)?;
     masquerade(table, masquerade_mark(map), precedence)?;
@@ -57,6 +46,26 @@ pub(crate) fn write(
         table.chain("filter-output", base(ChainKind::Filter, Hook::Output, 0), &rules)?;
     }
     Ok(())
+}
+
+/// A rule for each kind of frontend, from the lookup in its set.
+pub(crate) fn for_frontends(
+    table: &mut TableWriter<'_>,
+    family: Family,
+    addresses: &NodePortAddresses,
+    rule: impl Fn(Lookup) -> Rule,
+) -> [Rule; 2] {
+    let [address, port] = Kind::ALL.map(|kind| rule(kind.lookup("frontends", DESTINATION, &[])));
+    let port = match addresses {
+        NodePortAddresses::AllLocal { loopback: true } => port.when(Test::DestinationIsLocal),
+        NodePortAddresses::AllLocal { loopback: false } => {
+            port.when(Test::DestinationIsLocal).unless(Test::Destination(loopback(family)))
+        }
+        NodePortAddresses::Only(addresses) => {
+            port.when(destination_in(table, "node-port-addresses", addresses))
+        }
+    };
+    [address, port]
 }
 
 /// In ipvs mode these addresses are local, and guarded on input by `drain`.

@@ -9,6 +9,7 @@ pub mod affinity;
 mod api_view;
 mod counters;
 mod error;
+mod fence;
 mod health;
 mod hooks;
 mod keeper;
@@ -25,7 +26,7 @@ mod stuck;
 mod tables;
 
 pub use api_view::ApiView;
-pub use counters::{Counters, WITNESS_TABLE};
+pub use counters::Counters;
 pub use error::Error;
 pub use keeper::{Keeper, Shared};
 pub use keys::table_id;
@@ -34,3 +35,8 @@ pub use precedence::Precedence;
 pub use routes::{HealthReply, Routes, decode_live, not_understood};
 pub use standby::Standby;
 pub use tables::{Tables, families, remove, remove_tables};
+
+/// Whether a table of this name goes with the process that wrote it, and so cannot be copied.
+pub fn is_owned(table: &str) -> bool {
+    [counters::WITNESS_TABLE, fence::FENCE_TABLE].contains(&table)
+}

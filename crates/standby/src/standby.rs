@@ -10,7 +10,7 @@ use proxyshift_dataplane::catalogue::IPVS_LINK;
 use proxyshift_kernel::links;
 use proxyshift_model::{Family, Frontend, Protocol, Route, ServiceEvent};
 
-use crate::{ApiView, Error, Options, Routes, Tables, affinity, placements, stuck, tables};
+use crate::{ApiView, Error, Options, Routes, Tables, affinity, fence::Fence, placements, stuck, tables};
 
 #[derive(Default)]
 pub struct Standby {
@@ -21,6 +21,8 @@ pub struct Standby {
     /// While it should serve.
     options: Option<Options>,
     tables: Option<Tables>,
+    /// Before Linux 5.12 there is none.
+    fence: Option<Fence>,
     node_addresses: BTreeSet<IpAddr>,
     /// Those whose flows may lead nowhere now.
     pub(crate) unswept: BTreeSet<Frontend>,
@@ -48,7 +50,8 @@ impl Standby {
         let own = links::read()?.into_iter().filter(|link| link.name != IPVS_LINK);
         self.node_addresses = own.flat_map(|link| link.addresses).map(|address| address.addr()).collect();
         self.routes = Arc::new(Routes { affinity: affinity::merge(routes.affinity), ..routes });
-        (self.options, self.tables, self.follows_api) = (None, None, false);
+        self.let_go();
+        self.follows_api = false;
         self.overtaken.clear();
         self.api.learn(&self.routes, &self.node_addresses);
         self.api.compare(&self.routes);
@@ -63,6 +66,11 @@ impl Standby {
         self.tables = None;
         self.tables = Some(Tables::write(&self.routes, options.clone())?);
         self.options = Some(options);
+        self.fence = self
+            .fence
+            .take()
+            .filter(|fence| fence.fits(&self.routes))
+            .or_else(|| Fence::raise(&self.routes).ok());
         let all = self.routes.routes().map(|(frontend, _)| *frontend).collect();
         stuck::release(&all, |frontend, backend| self.serves(frontend, backend))
     }
@@ -71,9 +79,9 @@ impl Standby {
         self.options.is_some()
     }
 
-    /// Leaves the kernel's tables as they are from now on.
+    /// Leaves the standby's tables as they are from now on.
     pub fn let_go(&mut self) {
-        (self.options, self.tables) = (None, None);
+        (self.options, self.tables, self.fence) = (None, None, None);
     }
 
     pub fn withdraw(&mut self) -> Result<(), Error> {
@@ -149,6 +157,7 @@ impl Standby {
     fn write(&mut self, before: &BTreeMap<Frontend, Option<Route>>) -> Result<(), Error> {
         self.is_unsaved |= !before.is_empty();
         let Some(options) = &self.options else { return Ok(()) };
+        self.fence.take_if(|fence| fence.follow(&self.routes, before.keys()).is_err());
         let is_written = self.tables.as_mut().is_some_and(|tables| {
             tables.change(&self.routes, before).is_ok() && tables.exist(&self.routes).unwrap_or(false)
         });

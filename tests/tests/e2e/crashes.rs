@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use proxyshift_lab::{
-    Backend, Capture, Host, Kernel, Lab, Proxy, RunningTraffic, Service, Traffic, is_long, tcp,
+    Backend, Capture, Host, Kernel, Lab, Proxy, RunningTraffic, Service, Traffic, eventually, is_long, tcp,
 };
 use serde_json::Value;
 
@@ -252,6 +252,10 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
         let traffic = light_traffic(&lab);
         assert!(lab.kill_at(&point, arm));
         if point == CARRYING {
+            // The guard has died at the same point.
+            let held = || lab.sh("nft list set ip proxyshift-hold flows");
+            eventually("datagrams flow again", || !held().contains("udp"));
+            assert!(held().contains("tcp"));
             // The agent finishes that on a thread of its own, and no SIGTERM makes it leave the packets held.
             lab.env("PROXYSHIFT_TERMINATE_AT", CARRYING)
                 .proxyshift("agent --standalone")

@@ -92,7 +92,7 @@ fn a_flushed_ruleset_a_restart_by_someone_else_and_a_held_xtables_lock_break_no_
     });
     clients.lost_nothing();
 
-    // Only the standby serves. While it is gone a NodePort refuses, and a handshake with a ClusterIP waits.
+    // Only the standby serves. While it is gone a handshake with a ClusterIP waits.
     let open = lab.client.traffic(Traffic {
         new_per_second: 0,
         deadline: Duration::from_secs(60),
@@ -177,4 +177,36 @@ fn a_crash_loop_a_full_disk_and_a_torn_journal_each_end_in_one_mode() {
     lab.proxyshift("cleanup --apply").success();
     assert_settled(&lab, "nftables");
     clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_flush_of_the_only_nat_rules_refuses_nobody_and_breaks_no_connection() {
+    let lab = Lab::new();
+    lab.api.create([Service::probe()]);
+    lab.start_proxy(Proxy::mode("iptables").backend(Backend::Nft));
+    let migration = arm(&lab, "");
+    lab.api.create([Service::new("late", "10.96.0.50", &[Pod::A]).node_port(30050)]);
+    let ask = || lab.ext.ask(tcp("192.168.50.10:30050").timeout(Duration::from_secs(60)));
+    eventually("the standby has it", || lab.sh("nft list table ip proxyshift").contains("30050"));
+    let open = Traffic { new_per_second: 0, deadline: Duration::from_secs(60), ..Traffic::probe() };
+    let open = lab.client.traffic(open);
+    lab.stop_proxy();
+
+    migration.signal(Signal::SIGSTOP);
+    lab.sh("nft flush ruleset; nft 'table ip seen { chain in { type filter hook input priority 0; tcp dport 30050 counter; }; }'");
+    thread::scope(|scope| {
+        let early = scope.spawn(ask);
+        eventually("the handshake is repeated or refused", || {
+            let seen = lab.sh("nft list table ip seen");
+            early.is_finished() || !(seen.contains("packets 0 ") || seen.contains("packets 1 "))
+        });
+        migration.signal(Signal::SIGCONT);
+        assert!(early.join().unwrap().answered());
+    });
+    lab.start_proxy(Proxy::mode("nftables"));
+    migration.wait().success();
+    let report = open.stop();
+    assert!(report.established > 0 && report.broken == 0, "{report:#?}");
+    assert_settled(&lab, "nftables");
 }
