@@ -40,6 +40,10 @@ image tag="proxyshift:0.1.0" engine="docker" *args:
 manifest:
     manifest=$(deploy/manifest.sh) && printf '%s\n' "$manifest" >deploy/proxyshift.yaml
 
+# Write the manual's generated parts again
+manual:
+    UPDATE_MANUAL=1 cargo lab test --e2e manual::the_reference
+
 # Run what CI runs
 ci:
     .ci/run

@@ -1,4 +1,4 @@
-# docs/gitops.md describes each field.
+# docs/reference/proxyrollout.md describes each field.
 apiVersion: proxyshift.dev/v1alpha1
 kind: ProxyRollout
 metadata:

@@ -18,7 +18,7 @@ use proxyshift_model::{Action, Family, Mode, ObjectKind, Observation, ResidueCou
 
 use super::{
     View,
-    series::{family, gauge},
+    series::{family, gauge, help},
 };
 
 #[derive(Debug)]
@@ -57,19 +57,17 @@ impl Collector for Scrape {
 impl Scrape {
     fn conntrack(&self, out: &mut DescriptorEncoder) -> fmt::Result {
         let Some(table) = &self.conntrack else { return Ok(()) };
-        for (name, help, value) in [
-            ("conntrack_entries", "Entries in the conntrack table.", table.entries),
-            ("conntrack_entries_limit", "The most entries that the table can hold.", table.limit),
-        ] {
-            family(out, name, help, [(vec![], gauge(value))])?;
+        for (name, value) in [("conntrack_entries", table.entries), ("conntrack_entries_limit", table.limit)]
+        {
+            family(out, name, [(vec![], gauge(value))])?;
         }
-        for (name, help, value) in [
-            ("conntrack_drop", "Packets dropped because no entry could be made.", table.drop),
-            ("conntrack_early_drop", "Entries evicted to make room.", table.early_drop),
-            ("conntrack_insert_failed", "Entries that clashed with an existing one.", table.insert_failed),
-            ("conntrack_invalid", "Packets that could not be tracked.", table.invalid),
+        for (name, value) in [
+            ("conntrack_drop", table.drop),
+            ("conntrack_early_drop", table.early_drop),
+            ("conntrack_insert_failed", table.insert_failed),
+            ("conntrack_invalid", table.invalid),
         ] {
-            family(out, name, help, [(vec![], ConstCounter::new(value))])?;
+            family(out, name, [(vec![], ConstCounter::new(value))])?;
         }
         Ok(())
     }
@@ -78,34 +76,29 @@ impl Scrape {
         let Some(observation) = self.known_observation() else { return Ok(()) };
         let one_of =
             |chosen| Mode::ALL.map(|mode| (vec![("mode", mode.to_string())], gauge(chosen == Some(mode))));
-        family(out, "mode", "1 for the mode that kube-proxy runs in.", one_of(observation.running_mode()))?;
+        family(out, "mode", one_of(observation.running_mode()))?;
         let Some(proxy) = observation.proxy() else { return Ok(()) };
         let configured = proxy.configured.iter().flat_map(|configured| one_of(Some(configured.mode)));
-        family(
-            out,
-            "configured_mode",
-            "1 for the mode that kube-proxy would take at its next start.",
-            configured,
-        )?;
+        family(out, "configured_mode", configured)?;
         let syncs = Family::ALL.into_iter().filter_map(|ip| {
             Some((vec![("ip_family", ip.to_string())], ConstGauge::new(proxy.sync.last(ip)?.as_second())))
         });
-        family(out, "last_sync_timestamp_seconds", "When kube-proxy last completed a sync.", syncs)?;
+        family(out, "last_sync_timestamp_seconds", syncs)?;
         let queued = Family::ALL.into_iter().filter_map(|ip| {
             let time = self.view.last_queued.get(&Some(ip)).or(self.view.last_queued.get(&None))?;
             Some((vec![("ip_family", ip.to_string())], ConstGauge::new(time.as_second())))
         });
-        family(out, "last_queued_timestamp_seconds", "When kube-proxy last had a change to sync.", queued)
+        family(out, "last_queued_timestamp_seconds", queued)
     }
 
     fn placement(&self, out: &mut DescriptorEncoder) -> fmt::Result {
         let count = self.view.record.kube_proxies.map(|count| (vec![], gauge(count as u64)));
-        family(out, "kube_proxy_processes", "How many kube-proxies run on this node.", count)?;
+        family(out, "kube_proxy_processes", count)?;
         let Some(faults) = self.view.split.get().map(|split| split.faults()) else { return Ok(()) };
         let series = FaultKind::ALL.map(|kind| {
             (vec![("fault", kind.as_str().into())], gauge(faults.iter().any(|fault| fault.kind == kind)))
         });
-        family(out, "split_fault", "1 for each fault in the split of kube-proxy's DaemonSet.", series)
+        family(out, "split_fault", series)
     }
 
     fn programmed(&self, out: &mut DescriptorEncoder) -> fmt::Result {
@@ -115,7 +108,7 @@ impl Scrape {
             let present = planes.iter().any(|plane| (plane.mode, plane.family) == (mode, ip));
             (vec![("mode", mode.to_string()), ("ip_family", ip.to_string())], gauge(present))
         });
-        family(out, "programmed_mode", "1 for each mode whose rules packets are led into.", series)
+        family(out, "programmed_mode", series)
     }
 
     fn residue(&self, out: &mut DescriptorEncoder) -> fmt::Result {
@@ -128,8 +121,8 @@ impl Scrape {
                 (vec![("mode", mode.to_string()), ("kind", kind.as_str().into())], gauge(total as u64))
             })
         };
-        family(out, "residue_objects", "Kernel objects that a mode has left behind.", series(|c| c.objects))?;
-        family(out, "residue_catching_objects", "Residue that packets still reach.", series(|c| c.catching))
+        family(out, "residue_objects", series(|c| c.objects))?;
+        family(out, "residue_catching_objects", series(|c| c.catching))
     }
 
     fn checks(&self, out: &mut DescriptorEncoder) -> fmt::Result {
@@ -142,19 +135,15 @@ impl Scrape {
                 )
             })
         });
-        family(out, "check_status", "1 for each check's status, for a move to nftables mode.", series)
+        family(out, "check_status", series)
     }
 
     fn latencies(&self, out: &mut DescriptorEncoder) -> fmt::Result {
-        for (kind, name, help) in [
-            (LatencyKind::Sync, "sync_duration_seconds", "Time that kube-proxy takes to sync its rules."),
-            (
-                LatencyKind::NetworkProgramming,
-                "network_programming_duration_seconds",
-                "Time from a change of a pod or Service to its rules.",
-            ),
+        for (kind, name) in [
+            (LatencyKind::Sync, "sync_duration_seconds"),
+            (LatencyKind::NetworkProgramming, "network_programming_duration_seconds"),
         ] {
-            let mut metric = out.encode_descriptor(name, help, None, MetricType::Histogram)?;
+            let mut metric = out.encode_descriptor(name, help(name), None, MetricType::Histogram)?;
             for (mode, ip, histogram) in self.view.latencies.of(kind) {
                 // The encoder wants each bucket's own count, and accumulates them itself.
                 let own = histogram.buckets.iter().scan(0, |below, &(bound, count)| {
@@ -179,17 +168,17 @@ impl Scrape {
         ];
         let sources =
             sources.into_iter().filter_map(|(name, up)| Some((vec![("source", name.into())], gauge(up?))));
-        family(out, "source_up", "0 while a source cannot be read, and its series are missing.", sources)?;
+        family(out, "source_up", sources)?;
         let requests = view.requests.iter().map(|((action, phase), count)| {
             let action = action.map_or("invalid", Action::as_str);
             (vec![("action", action.into()), ("phase", phase.to_string())], ConstCounter::new(*count))
         });
-        family(out, "requests", "Requests that have ended.", requests)?;
-        family(out, "scans", "Reads of the node's rules.", [(vec![], ConstCounter::new(view.scans))])?;
+        family(out, "requests", requests)?;
+        family(out, "scans", [(vec![], ConstCounter::new(view.scans))])?;
         let seconds = ConstCounter::new(view.scan_time.as_secs_f64());
-        family(out, "scan_cpu_seconds", "CPU time spent reading the node's rules.", [(vec![], seconds)])?;
+        family(out, "scan_cpu_seconds", [(vec![], seconds)])?;
         let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
-        family(out, "build_info", "The agent's version.", [(version, gauge(true))])
+        family(out, "build_info", [(version, gauge(true))])
     }
 
     fn known_observation(&self) -> Option<&Observation> {

@@ -32,6 +32,7 @@ spec:
                   message: rollBack undoes a move to a mode, and nothing else
               properties:
                 target:
+                  description: A mode, or else an image or a restart.
                   type: object
                   x-kubernetes-validations:
                     - rule: has(self.mode) != (has(self.image) || has(self.restart)) && (has(self.mode) || !has(self.finalize))
@@ -42,7 +43,7 @@ spec:
                     image: {type: string, minLength: 1, maxLength: 512, description: Restart each kube-proxy once its DaemonSet has this image.}
                     restart: {type: string, minLength: 1, maxLength: 128, description: Restart each kube-proxy once for each value.}
                 stages:
-                  description: In order. A node belongs to the first that selects it.
+                  description: In order. A node belongs to the first that selects it, and is left alone if none does. The default is one stage, of all nodes.
                   type: array
                   minItems: 1
                   maxItems: 50
@@ -55,10 +56,10 @@ spec:
                     x-kubernetes-validations:
                       - {rule: "!has(self.nodes) || !has(self.nodeSelector)", message: a stage has nodes or a nodeSelector}
                     properties:
-                      name: {type: string, minLength: 1, maxLength: 63}
-                      nodes: {type: array, maxItems: 500, items: {type: string}, description: By name.}
+                      name: {type: string, minLength: 1, maxLength: 63, description: For the status and for approvals.}
+                      nodes: {type: array, maxItems: 500, items: {type: string}, description: Its nodes by name.}
                       nodeSelector:
-                        description: With neither this nor nodes, the stage has every node that is left.
+                        description: Its nodes by their labels. With neither this nor nodes, the stage has every node that is left.
                         type: object
                         x-kubernetes-map-type: atomic
                         properties:
@@ -73,13 +74,13 @@ spec:
                                 operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
                                 values: {type: array, items: {type: string}}
                       concurrency: {x-kubernetes-int-or-string: true, description: "How many move at once, such as 3 or 10%. The default is 1."}
-                      soak: {type: string, maxLength: 40, description: "How long each node's agent watches it afterwards, such as 1h."}
+                      soak: {type: string, maxLength: 40, description: "How long each node's agent watches it afterwards, such as 1h. One that soaks does not count as moving."}
                       approval: {type: boolean, description: Wait after this stage until it is approved.}
                 approved: {type: array, maxItems: 50, items: {type: string}, description: The names of the approved stages.}
                 paused: {type: boolean, description: Start no node.}
                 rollBack: {type: boolean, description: Take each node in the target mode back to the mode that it came from.}
                 retry: {type: string, maxLength: 128, description: "A new value forgets the failures, and tries those nodes again."}
-                failureBudget: {type: integer, minimum: 0, maximum: 100, description: How many nodes may fail before the rollout stops.}
+                failureBudget: {type: integer, minimum: 0, maximum: 100, description: How many nodes may fail before the rollout stops. The default is 0.}
                 windows:
                   description: If there are any, nodes start only within them.
                   type: array
@@ -88,27 +89,28 @@ spec:
                     type: object
                     required: [startTime, endTime]
                     properties:
-                      days: {type: array, items: {type: string, enum: [Mon, Tue, Wed, Thu, Fri, Sat, Sun]}}
-                      startTime: {type: string, pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$"}
-                      endTime: {type: string, pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$"}
+                      days: {type: array, items: {type: string, enum: [Mon, Tue, Wed, Thu, Fri, Sat, Sun]}, description: Mon to Sun. The default is every day.}
+                      startTime: {type: string, pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$", description: "Such as 22:00."}
+                      endTime: {type: string, pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$", description: Nodes that have started go on.}
                       timeZone: {type: string, description: Such as Europe/Berlin. The default is UTC.}
                 gate:
-                  description: Nodes start only while this query has samples, and none of them is 0.
+                  description: Nodes start only while this query has samples, and none of them is 0. An error holds the rollout too.
                   type: object
                   required: [url, query]
                   properties:
-                    url: {type: string, pattern: "^https?://\\S+$", description: Prometheus's base URL.}
-                    query: {type: string, minLength: 1, maxLength: 4096}
+                    url: {type: string, pattern: "^https?://\\S+$", description: "Prometheus's base URL. No credentials are sent, and the image has no CA certificates."}
+                    query: {type: string, minLength: 1, maxLength: 4096, description: "Asked before each start. Write it as errors < bool 0.01."}
                 waivers:
+                  description: Findings that must not stop a move. Each is on a Node only during its turn.
                   type: array
                   maxItems: 48
                   items:
                     type: object
                     required: [id, reason, expires]
                     properties:
-                      id: {type: string, pattern: "^[A-Za-z0-9-]+$", description: A finding's.}
-                      reason: {type: string, minLength: 1}
-                      expires: {type: string, format: date-time}
+                      id: {type: string, pattern: "^[A-Za-z0-9-]+$", description: The finding's id.}
+                      reason: {type: string, minLength: 1, description: For whoever reviews it.}
+                      expires: {type: string, format: date-time, description: "When it stops counting, such as 2027-03-01T00:00:00Z."}
             status:
               type: object
               # Until the controller has seen it, an empty status would count as healthy.

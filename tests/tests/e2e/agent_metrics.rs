@@ -52,10 +52,16 @@ fn histograms_add_up_across_restarts_and_a_change_of_mode() {
     for counter in ["drop", "early_drop", "insert_failed", "invalid"] {
         assert!(metrics.contains_key(&format!("conntrack_{counter}_total")), "{counter}");
     }
-    let manual = include_str!("../../../docs/metrics.md");
-    for name in metrics.keys().filter_map(|series| series.split('{').next()) {
-        let name = ["_bucket", "_sum", "_count"].iter().fold(name, |name, part| name.trim_end_matches(part));
-        assert!(manual.contains(&format!("`{name}`")), "docs/metrics.md lacks {name}");
+    let page = lab.http_get("http://127.0.0.1:19249/metrics").unwrap().1;
+    assert!(page.contains("# HELP proxyshift_conntrack_drop Packets dropped because"), "{page}");
+    for (series, labels) in metrics.keys().map(|series| series.split_once('{').unwrap_or((series, ""))) {
+        let name =
+            ["_bucket", "_sum", "_count"].iter().fold(series, |name, part| name.trim_end_matches(part));
+        let mut rows = include_str!("../../../docs/reference/metrics.md").lines();
+        let row = rows.find(|row| row.starts_with(&format!("| `{name}` |"))).expect(name);
+        for (label, _) in labels.split(',').filter_map(|pair| pair.split_once('=')) {
+            assert!(label == "le" || row.contains(&format!("`{label}`")), "{row} lacks {label}");
+        }
     }
 }
 

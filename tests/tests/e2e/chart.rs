@@ -14,7 +14,7 @@ use crate::agent_support::{Account, MANIFEST, code};
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 
 /// Runs a command that needs no lab.
-fn run(command: &mut Command) -> Output {
+pub fn run(command: &mut Command) -> Output {
     let output = command.output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Output { command: format!("{command:?}"), code: output.status.code().unwrap(), stdout, stderr }
@@ -26,7 +26,7 @@ fn template(options: &str) -> Output {
     run(helm.args(["template", &format!("{DEPLOY}/chart")]).args(options.split(' ')))
 }
 
-fn objects(yaml: &str) -> Vec<Value> {
+pub fn objects(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(yaml).unwrap()
 }
 

@@ -1,6 +1,4 @@
-//! Failures that operators have reported, rebuilt on a real kernel. `docs/field-reports.md` lists them
-//! all, with those that other topics cover.
-
+//! Failures that operators have reported upstream, rebuilt on a real kernel.
 use proxyshift_lab::{
     Backend, Capture, Host, Kernel, Lab, Pod, Port, Proxy, Sandbox, Service, Signal, eventually, is_long,
 };

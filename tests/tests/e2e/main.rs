@@ -35,6 +35,7 @@ mod inspect;
 mod lab;
 mod label_faults;
 mod live_standby;
+mod manual;
 mod odd_nodes;
 mod prometheus;
 mod properties;

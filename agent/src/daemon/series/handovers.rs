@@ -47,21 +47,20 @@ impl Handovers {
             let current = self.step.or(self.pending.as_ref().map(|pending| pending.step));
             let steps =
                 Step::ALL.map(|step| (vec![("step", step.to_string())], gauge(current == Some(step))));
-            family(out, "handover_step", "1 for the step that a handover is at.", steps)?;
+            family(out, "handover_step", steps)?;
             let age = (self.pending.as_ref()).map_or(0.0, |pending| {
                 Timestamp::now().duration_since(pending.started).as_secs_f64().max(0.0)
             });
-            let help = "How long the standby has served; 0 with none.";
-            family(out, "standby_age_seconds", help, [(vec![], ConstGauge::new(age))])?;
+            family(out, "standby_age_seconds", [(vec![], ConstGauge::new(age))])?;
         }
         let durations = (self.durations.iter())
             .map(|(step, took)| (vec![("step", step.to_string())], ConstGauge::new(took.as_secs_f64())));
-        family(out, "handover_step_seconds", "How long each step last took.", durations)?;
+        family(out, "handover_step_seconds", durations)?;
         let outcomes = OUTCOMES.map(|phase| {
             let count = self.outcomes.get(&phase).copied().unwrap_or(0);
             (vec![("phase", phase.to_string())], ConstCounter::new(count))
         });
-        family(out, "handovers", "Handovers that this agent has ended.", outcomes)?;
+        family(out, "handovers", outcomes)?;
         let probes = self.probes.iter().flat_map(|((stage, probe, ip_family), current)| {
             [ProbeStatus::Pass, ProbeStatus::Fail, ProbeStatus::Skipped].map(|status| {
                 let labels = vec![
@@ -73,9 +72,9 @@ impl Handovers {
                 (labels, gauge(status == *current))
             })
         });
-        family(out, "probe_status", "1 for what a probe showed in the last handover.", probes)?;
+        family(out, "probe_status", probes)?;
         let syncs = (self.first_syncs.iter())
             .map(|(mode, seconds)| (vec![("mode", mode.to_string())], ConstGauge::new(*seconds)));
-        family(out, "first_sync_seconds", "From the old kube-proxy's end to the new one's first sync.", syncs)
+        family(out, "first_sync_seconds", syncs)
     }
 }
