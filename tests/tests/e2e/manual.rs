@@ -134,6 +134,12 @@ fn the_readme_and_the_first_move_work_as_written() {
     follow(&cluster, read("README.md").split_once("## Try it").unwrap().0);
     assert_eq!(modes(), "nftables iptables");
     cluster.kubectl("proxyshift rollback -l pool=canary --yes").success();
+    cluster.node("n2").sh("iptables -P FORWARD DROP; iptables -A FORWARD -s 10.244.0.0/16 -j ACCEPT");
+    let blocked =
+        cluster.kubectl("proxyshift check").exits(1).says("block forward-policy on n2").says("-j ACCEPT");
+    cluster
+        .node("n2")
+        .sh(&Vec::from_iter(blocked.stdout.lines().filter(|line| line.starts_with("ip"))).join("\n"));
     follow(&cluster, &read("docs/guides/first-move.md"));
     assert!(cluster.sh("cat change.html").contains("Passed: 2 of 2 nodes in nftables mode"));
     assert_eq!(modes().trim(), "", "uninstall has left its labels");

@@ -25,12 +25,23 @@ pub struct Requests {
     pub expected: usize,
     /// Whether a node that is busy is passed over, with no reply.
     pub yields: bool,
+    /// Whether we restart an armed node's kube-proxy, so that the operator need not be told to.
+    pub restarts: bool,
 }
 
 impl Requests {
     pub async fn new(api: &Rest, fleet: Fleet, format: Format) -> Requests {
         let api = api.user_name().await.map_or(api.clone(), |user| api.on_behalf_of(&user));
-        Requests { api, fleet, tracker: Tracker::default(), format, tells: false, expected: 0, yields: false }
+        Requests {
+            api,
+            fleet,
+            tracker: Tracker::default(),
+            format,
+            tells: false,
+            expected: 0,
+            yields: false,
+            restarts: false,
+        }
     }
 
     /// `action` is a request without its id.
@@ -96,6 +107,7 @@ impl Requests {
         let mut unheard = Vec::new();
         for (name, change) in self.tracker.update(&self.fleet.nodes, Timestamp::now()) {
             let line = match change {
+                Change::Progress { now, .. } if self.restarts && now.armed_until.is_some() => None,
                 Change::Progress { before, now } => {
                     news(before.as_deref(), &now, !progress::has_bar()).map(|news| (PLAIN, news))
                 }

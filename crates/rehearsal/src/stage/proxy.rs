@@ -119,7 +119,9 @@ impl Start<'_> {
 /// Runs a fix's command with kube-proxy's programs. Says whether it succeeded.
 pub fn run_command(twin: &Inside<'_>, process: &ProxyProcess, command: &[String]) -> Result<bool, Error> {
     let view = ProcessView::open(process).map_err(failed_to("see kube-proxy's files"))?;
-    let Some(path) = command.first().and_then(|name| view.which(name)) else { return Ok(false) };
+    // Where an image has only `iptables`, that is a multi-call program, which goes by the name that it is given.
+    let find = |name: &String| view.which(name).or_else(|| view.which(name.split_once('-')?.0));
+    let Some(path) = command.first().and_then(find) else { return Ok(false) };
     let (mut running, began) = (twin.start(beside(process, Some(path), command.to_vec())?)?, Instant::now());
     while began.elapsed() < LONGEST_START {
         match running.ended()? {

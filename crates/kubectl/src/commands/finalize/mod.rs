@@ -138,6 +138,7 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         await_that("the second DaemonSet to let go of its pods", args.timeout, is_gone).await?;
     }
     let mut requests = Requests::new(&api, fleet, format).await;
+    requests.restarts = true;
     restart::outdated_pods(&mut requests, &restored, args.parallel.into(), args.timeout, format).await?;
 
     update(&api, &own, |set| settings::as_before(set, map.as_ref())).await?;
