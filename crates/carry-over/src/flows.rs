@@ -90,7 +90,10 @@ pub fn resume(state: &StateDir) -> Result<Carried, Error> {
     match state.read::<FlowBatch>(FILE) {
         Ok(Some(batch)) if batch.boot_id == sysctl::boot_id()? => transfer(state, batch, true, &mut carried)?,
         Ok(None) => {}
-        Ok(Some(_)) | Err(proxyshift_state::Error::Damaged { .. }) => state.remove(FILE)?,
+        Ok(Some(_)) | Err(proxyshift_state::Error::Damaged { .. }) => {
+            Hold::new()?.release()?;
+            state.remove(FILE)?;
+        }
         Err(error) => return Err(error.into()),
     }
     Ok(carried)

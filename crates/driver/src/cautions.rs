@@ -22,7 +22,7 @@ pub(crate) fn foresee(
         (
             to == Mode::Ipvs && sticky > 0,
             format!(
-                "IPVS cannot be told who was where, so clients of {} may change backend once",
+                "IPVS cannot be told who was where, so clients of {} may change endpoint once",
                 counted(sticky, "sticky frontend")
             ),
         ),
@@ -35,7 +35,8 @@ pub(crate) fn foresee(
         ),
         (
             has_udp && proxy.release.is_some_and(|release| release < Release::new(1, 32, 0)),
-            "this kube-proxy release forgets UDP flows at every start, so they may change backend".to_owned(),
+            "this kube-proxy release forgets UDP flows at every start, so they may change endpoint"
+                .to_owned(),
         ),
     ];
     cautions.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()

@@ -1,14 +1,17 @@
 //! What is left of the standby when a neighbour flushes the ruleset. The kernel spares a table that a process
 //! owns, and deletes it with that process, so the standby itself cannot be one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use proxyshift_kernel::{
     Error,
     nftables::{Batch, Connection, SetSpec},
     ruleset::{Action, Base, ChainKind, CtStates, Hook, Rule, Test, Value},
 };
-use proxyshift_model::{Family, Frontend, NodePortAddresses};
+use proxyshift_model::{Family, Frontend, NodePortAddresses, Route};
 
 use crate::{
     Routes, hooks,
@@ -28,6 +31,14 @@ pub(crate) struct Fence {
 
 fn addresses(routes: &Routes) -> BTreeMap<Family, NodePortAddresses> {
     routes.maps.iter().map(|(plane, map)| (plane.family, map.node_port_addresses.clone())).collect()
+}
+
+/// A translation that changes nothing leaves no trace on the connection, so the fence would drop it.
+fn may_be_its_own_backend(frontend: &Frontend, route: &Route) -> bool {
+    let is_same = |backend: &SocketAddr| {
+        backend.port() == frontend.port && frontend.ip().is_none_or(|address| address == backend.ip())
+    };
+    route.backends().iter().any(is_same)
 }
 
 impl Fence {
@@ -64,7 +75,8 @@ impl Fence {
     ) -> Result<(), Error> {
         let (mut batch, mut edits) = (Batch::default(), BTreeMap::<_, Vec<_>>::new());
         for frontend in changed {
-            let is_routed = routes.route(frontend).is_some();
+            let is_routed =
+                routes.route(frontend).is_some_and(|route| !may_be_its_own_backend(frontend, route));
             if if is_routed { self.frontends.insert(*frontend) } else { self.frontends.remove(frontend) } {
                 let place = (frontend.family(), Kind::of(frontend), is_routed);
                 edits.entry(place).or_default().push(key(frontend).to(Value::None));

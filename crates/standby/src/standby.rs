@@ -157,7 +157,9 @@ impl Standby {
     fn write(&mut self, before: &BTreeMap<Frontend, Option<Route>>) -> Result<(), Error> {
         self.is_unsaved |= !before.is_empty();
         let Some(options) = &self.options else { return Ok(()) };
-        self.fence.take_if(|fence| fence.follow(&self.routes, before.keys()).is_err());
+        if self.fence.take_if(|fence| fence.follow(&self.routes, before.keys()).is_err()).is_some() {
+            self.fence = Fence::raise(&self.routes).ok();
+        }
         let is_written = self.tables.as_mut().is_some_and(|tables| {
             tables.change(&self.routes, before).is_ok() && tables.exist(&self.routes).unwrap_or(false)
         });

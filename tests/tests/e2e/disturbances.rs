@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use proxyshift_lab::{Backend, Lab, Pod, Proxy, Service, Signal, Traffic, eventually, seeds, tcp};
+use proxyshift_lab::{Backend, Lab, Pod, Port, Proxy, Service, Signal, Traffic, eventually, seeds, tcp};
+use serde_json::json;
 
 use crate::{
     handover::{Clients, assert_settled, services},
@@ -35,9 +36,9 @@ fn services_and_a_neighbours_rules_change_throughout() {
     let neighbour = lab.spawn(
         "n=4000; set -- add insert
         while [ ! -e stop ]; do
-            sleep 0.015; [ -e pause ] && continue
-            n=$((n + 1)); echo $1 rule ip busy growing counter; set -- $2 $1; echo $n >sent
-        done | nft -i",
+            sleep 0.01; [ -e pause ] && continue
+            nft $1 rule ip busy growing counter || exit; n=$((n + 1)); set -- $2 $1; echo $n >sent
+        done",
     );
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -177,6 +178,25 @@ fn a_crash_loop_a_full_disk_and_a_torn_journal_each_end_in_one_mode() {
     lab.proxyshift("cleanup --apply").success();
     assert_settled(&lab, "nftables");
     clients.lost_nothing();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_pod_on_the_hosts_network_answers_at_its_services_own_address_and_port() {
+    let lab = Lab::new();
+    let ingress = Service::new("ingress", "10.96.0.50", &[]).endpoint("192.168.50.10");
+    let ingress =
+        ingress.ports(&[Port { port: 8080, ..Port::TCP }]).spec(json!({"externalIPs": ["192.168.50.10"]}));
+    lab.api.create([Service::probe(), ingress]);
+    let _pod = lab.serve_echo("ingress", &["192.168.50.10"]);
+    lab.start_proxy(Proxy::mode("iptables").backend(Backend::Nft));
+    let is_answered = || lab.ext.ask(tcp("192.168.50.10:8080")).answered();
+    assert!(is_answered());
+    let migration = arm(&lab, "");
+    assert!(lab.sh("nft list tables").contains("proxyshift-fence") && is_answered());
+    lab.start_proxy(Proxy::mode("nftables"));
+    migration.wait().success();
+    assert!(is_answered());
 }
 
 #[test]

@@ -197,7 +197,7 @@ fn ipvs_to_nftables_and_back_loses_nothing_and_keeps_a_neighbours_virtual_server
 
     println!(
         "{}",
-        lab.proxyshift(&format!("rollback --exec '{exec}'")).success().says("may change backend").stdout
+        lab.proxyshift(&format!("rollback --exec '{exec}'")).success().says("may change endpoint").stdout
     );
     assert_settled(&lab, "ipvs");
     clients.lost_nothing();

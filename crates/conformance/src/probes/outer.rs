@@ -35,7 +35,7 @@ pub(super) fn masquerade(scene: &Scene<'_>) -> Outcome {
             format!("from {client} to {address}, pod {backend} saw {source}, which is not this node's")
         })?;
     }
-    Ok(format!("from {client} to {address}, backends see this node"))
+    Ok(format!("from {client} to {address}, endpoints see this node"))
 }
 
 pub(super) fn load_balancer(scene: &Scene<'_>) -> Outcome {

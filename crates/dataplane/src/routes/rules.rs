@@ -31,7 +31,7 @@ pub(super) fn decode(snapshot: &Snapshot, plane: Plane, wanted: &dyn Fn(&Fronten
                 route.backends().into_iter().map(|backend| Frontend::at(backend, frontend.protocol));
             let filtered =
                 backends.filter(|at| frontends.get(at).is_some_and(|met| !met.filtering.is_empty()));
-            unknown.extend(filtered.map(|backend| format!("the filter for {backend}, which is a backend")));
+            unknown.extend(filtered.map(|backend| format!("the filter for {backend}, which is an endpoint")));
             tracer.decoded.map.routes.insert(*frontend, route);
         } else {
             unknown.insert(format!("{frontend}, whose rules do not add up to one route"));

@@ -98,7 +98,7 @@ fn verb(effect: Effect) -> &'static str {
     match effect {
         Effect::Closes => "close",
         Effect::Opens => "open",
-        Effect::OtherBackends => "reach other backends",
+        Effect::OtherBackends => "reach other endpoints",
         Effect::OtherSource => "arrive from another source",
         Effect::OtherLink => "leave by another link",
         Effect::OtherRefusal => "fail in another way",

@@ -76,7 +76,7 @@ const CHANGES: [Change; 8] = [
     },
     Change {
         id: "source-hashing",
-        what: "Clients lose the backend that the IPVS scheduler's hash kept for them; set sessionAffinity",
+        what: "Clients lose the endpoint that the IPVS scheduler's hash kept for them; set sessionAffinity",
         applies: |mode, config, spec, _| {
             mode == Mode::Ipvs && hashes(config) && spec.session_affinity != "ClientIP"
         },
@@ -117,7 +117,7 @@ const CHANGES: [Change; 8] = [
     },
     Change {
         id: "scheduler",
-        what: "Backends are chosen at random, not by the configured IPVS scheduler",
+        what: "Endpoints are chosen at random, not by the configured IPVS scheduler",
         applies: |mode, config, _, _| {
             let is_even = matches!(config.scheduler.as_deref(), None | Some("rr" | "wrr"));
             mode == Mode::Ipvs && !is_even && !hashes(config)

@@ -1,4 +1,4 @@
-//! Admission webhooks that could stop an upgrade: those without a ready backend, or that fail closed.
+//! Admission webhooks that could stop an upgrade: those without a ready endpoint, or that fail closed.
 
 use std::collections::BTreeSet;
 
@@ -94,18 +94,18 @@ fn judge(hooks: &[(String, bool, Reachability)]) -> Conclusion {
     if missing + closed == 0 {
         return Conclusion::new(
             State::Ok,
-            format!("0 of {} fail closed or lack a ready backend", hooks.len()),
+            format!("0 of {} fail closed or lack a ready endpoint", hooks.len()),
         );
     }
-    let counts = tally([(missing, "without a ready backend"), (closed, "failing closed")]);
+    let counts = tally([(missing, "without a ready endpoint"), (closed, "failing closed")]);
     let groups = [
         (
             "refusing",
-            "No ready backend, and fail closed: they refuse requests now",
+            "No ready endpoint, and fail closed: they refuse requests now",
             true,
             Reachability::Missing,
         ),
-        ("no-backend", "No ready backend, and fail open: they are skipped", false, Reachability::Missing),
+        ("no-backend", "No ready endpoint, and fail open: they are skipped", false, Reachability::Missing),
         (
             "fail-closed",
             "Fail closed: they refuse requests whenever their Service is dark",
@@ -114,7 +114,7 @@ fn judge(hooks: &[(String, bool, Reachability)]) -> Conclusion {
         ),
         (
             "fail-closed-outside",
-            "Fail closed, with a backend elsewhere that was not checked",
+            "Fail closed, with an endpoint elsewhere that was not checked",
             true,
             Reachability::Outside,
         ),

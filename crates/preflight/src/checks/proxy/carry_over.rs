@@ -49,11 +49,13 @@ pub(super) fn check(facts: &Facts, proxy: &KubeProxy) -> Finding {
     parts.push(Finding::pass("").evidence(dropped));
     if from == Mode::Ipvs && matches!(in_force.scheduler.as_deref(), Some("sh" | "mh")) {
         parts.push(
-            Finding::warn("clients that the scheduler's hash keeps on one backend would be spread at random")
-                .fix(
-                    "# For each Service that relies on it:\n\
+            Finding::warn(
+                "clients that the scheduler's hash keeps on one endpoint would be spread at random",
+            )
+            .fix(
+                "# For each Service that relies on it:\n\
              # kubectl patch service NAME -p '{\"spec\":{\"sessionAffinity\":\"ClientIP\"}}'",
-                ),
+            ),
         );
     }
     Finding::combine(parts, &format!("{to} mode would keep the settings in force"))
