@@ -42,6 +42,12 @@ pub enum Role {
     #[command(hide = true)]
     WatchFlows { servers: usize },
     #[command(hide = true)]
+    ServeTcpFlows,
+    #[command(hide = true)]
+    HoldTcpFlows { client: usize, servers: std::num::NonZeroUsize, cue: PathBuf },
+    #[command(hide = true)]
+    WatchTcpFlows { servers: usize },
+    #[command(hide = true)]
     Measure {
         #[arg(required = true)]
         command: Vec<String>,
@@ -66,6 +72,11 @@ impl Role {
             Role::OpenFlows => crate::bench::open_flows(),
             Role::AskFlows { servers } => crate::bench::ask_flows(servers.get()),
             Role::WatchFlows { servers } => crate::bench::watch_flows(servers),
+            Role::ServeTcpFlows => crate::bench::serve_tcp_flows(),
+            Role::HoldTcpFlows { client, servers, cue } => {
+                crate::bench::hold_tcp_flows(client, servers.get(), &cue)
+            }
+            Role::WatchTcpFlows { servers } => crate::bench::watch_tcp_flows(servers),
             Role::Measure { command } => crate::bench::measure(&command),
             Role::StopProxy { dir } => proxy::stop(&dir),
         }

@@ -15,6 +15,7 @@ const AGENT: &str = "http://127.0.0.1:19249/metrics";
 const EXPORTER: &str = "http://127.0.0.1:9100/metrics";
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 const FLOWS: u32 = 200_000;
+const NEIGHBOUR: &str = "while sleep 1; do nft add table ip neighbour; nft delete table ip neighbour; done";
 const SCANS: &str = "proxyshift_scans_total";
 
 /// A measurement starts after a scan and ends after one, so that each scan's rest counts once.
@@ -66,8 +67,7 @@ pub(super) fn idle(stage: &Stage) {
 pub(super) fn churn(stage: &Stage, rules: Rules) {
     let node = stage.serve(rules);
     let agent = start(&node);
-    let neighbour =
-        node.spawn("while sleep 1; do nft add table ip neighbour; nft delete table ip neighbour; done");
+    let neighbour = node.spawn(NEIGHBOUR);
     let (began, before, first_scan) = (Instant::now(), cpu(&node, &agent), scans(&node));
     let mut ending = Ending::after(Duration::from_secs(if rules == Rules::Nftables { 100 } else { 20 }));
     for (second, pod) in (1..).zip([Pod::A, Pod::B].into_iter().cycle()) {
@@ -90,6 +90,29 @@ pub(super) fn churn(stage: &Stage, rules: Rules) {
         memory(&node, &agent, "VmRSS"),
         memory(&node, &agent, "VmHWM"),
     );
+    neighbour.kill();
+    stage.api.set_endpoints("probe", &[Pod::A, Pod::B]);
+}
+
+/// The same change, a scrape every second, and a `check` every five minutes.
+pub(super) fn hour(stage: &Stage) {
+    let node = stage.serve(Rules::Nftables);
+    let (agent, began) = (start(&node), Instant::now());
+    let neighbour = node.spawn(NEIGHBOUR);
+    println!("| Minute | Scans | MiB | Descriptors | Threads |\n|---|---|---|---|---|");
+    for (second, pod) in (1..=3600).zip([Pod::A, Pod::B].into_iter().cycle()) {
+        stage.api.set_endpoints("probe", &[pod]);
+        sleep(Duration::from_secs(second).saturating_sub(began.elapsed()));
+        let scans = scans(&node);
+        if second % 300 == 150 {
+            stage.api.annotate("proxyshift.dev/request", &format!("check:iptables@{second}"));
+        } else if second % 300 == 0 {
+            let [files, threads] =
+                ["fd", "task"].map(|kind| node.sh(&format!("ls /proc/{}/{kind} | wc -l", agent.pid())));
+            let size = memory(&node, &agent, "VmRSS");
+            println!("| {} | {scans} | {size} | {} | {} |", second / 60, files.trim(), threads.trim());
+        }
+    }
     neighbour.kill();
     stage.api.set_endpoints("probe", &[Pod::A, Pod::B]);
 }

@@ -41,7 +41,7 @@ pub(super) fn compare(stage: &Stage) {
         );
         let (cost, report) = stage.under_traffic(Traffic::probe(), || Cost::of(stage, &command));
         row(stage.services, switch, "proxyshift", &report);
-        costs.push(format!("Our own work, {switch}: {cost}"));
+        costs.push(format!("Our own work, {switch}: {cost}; {:.1} s of wall time", own_seconds(stage)));
         stage.abandon();
     }
     if !stage.is_large() {
@@ -52,6 +52,17 @@ pub(super) fn compare(stage: &Stage) {
         row(stage.services, "nftables mode wipes the rules and dies", "proxyshift", &report);
     }
     println!("\n{}", costs.join("\n"));
+}
+
+/// Of the last move, without kube-proxy's own start and without watching it afterwards.
+fn own_seconds(stage: &Stage) -> f64 {
+    let history = stage.proxyshift("history -o json").json();
+    let steps =
+        history["history"].as_array().and_then(|all| all.last()?["steps"].as_array()).expect("a move");
+    let own = steps
+        .iter()
+        .filter(|one| !["switch", "sync", "watch", "soak"].iter().any(|step| one["step"] == *step));
+    own.filter_map(|one| one["seconds"].as_f64()).sum()
 }
 
 /// Where the kernel has no IPVS this runs in an emulated machine, whose times mean little.

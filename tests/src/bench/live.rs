@@ -2,7 +2,7 @@
 
 use std::{
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use super::{
@@ -14,6 +14,7 @@ use crate::{
 };
 
 const DIRECTIONS: [(Rules, &str); 2] = [(Rules::IptablesNft, "nftables"), (Rules::Nftables, "iptables")];
+const CHART_SECONDS: u64 = 44;
 
 fn new_connections(to: &str, new_per_second: u32) -> Traffic {
     Traffic { new_per_second, busy: 0, idle: 0, ..Traffic::to(to) }
@@ -33,7 +34,7 @@ fn serve(stage: &Stage, rules: Rules) {
 
 pub(super) fn rolling(stage: &Stage) {
     println!("| Services | To | By | New connections failed | Pods replaced |\n|---|---|---|---|---|");
-    let pods = roll(stage);
+    let (pods, mut curves) = (roll(stage), Vec::new());
     for (from, to) in DIRECTIONS {
         let restart = format!(
             "proxyshift-lab stop-proxy {}; sleep 30; {}",
@@ -52,9 +53,13 @@ pub(super) fn rolling(stage: &Stage) {
         };
         for (by, change) in [("stock", &stock as &dyn Fn()), ("proxyshift", &ours)] {
             serve(stage, from);
-            let before = pods.delays().len();
-            let TrafficReport { new, new_failed, .. } =
+            let (before, start) = (pods.delays().len(), UNIX_EPOCH.elapsed().unwrap_or_default());
+            let TrafficReport { new, new_failed, failed_at, .. } =
                 stage.under_traffic(new_connections(Deployment::TCP, 50), change).1;
+            let lost_by = |second| {
+                failed_at.iter().filter(|&&time| time <= start + Duration::from_secs(second)).count()
+            };
+            curves.push(Vec::from_iter((0..=CHART_SECONDS).step_by(2).map(lost_by)));
             println!(
                 "| {} | {to} | {by} | {new_failed} of {new} | {} |",
                 stage.services,
@@ -64,6 +69,9 @@ pub(super) fn rolling(stage: &Stage) {
         }
     }
     stage.api.delete_service("rolling");
+    println!("\n```mermaid\nxychart-beta\n    title \"To nftables mode: stock above, proxyshift below\"");
+    println!("    x-axis Seconds 0 --> {CHART_SECONDS}\n    y-axis \"Connections lost so far\"");
+    println!("    line {:?}\n    line {:?}\n```", curves[0], curves[1]);
 }
 
 /// Prints each change to a table as it comes, which a poll would be too slow for.

@@ -11,15 +11,18 @@ mod ipvs_flows;
 mod ipvs_inspect;
 mod live;
 mod stage;
+mod tcp_flows;
 mod tools;
 
 use std::{cell::LazyCell, thread::available_parallelism, time::Duration};
 
 pub(crate) use agent::open_flows;
+use clap::ValueEnum;
 pub(crate) use connections::connect;
 pub(crate) use cost::measure;
 pub(crate) use flow_client::{ask_flows, watch_flows};
 use stage::{Rules, Stage};
+pub(crate) use tcp_flows::{hold_tcp_flows, serve_tcp_flows, watch_tcp_flows};
 
 /// Which comparisons to run, and at what sizes.
 #[derive(clap::Args)]
@@ -35,10 +38,14 @@ pub struct Bench {
     runs: u8,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
+    /// Every other part, at the sizes of docs/performance.md. It takes hours
+    All,
     /// inspect and cleanup
     Tools,
+    /// How long a cleanup keeps another program's write waiting
+    Stall,
     /// check, with its rehearsal
     Check,
     /// Connections lost between iptables and nftables modes
@@ -59,6 +66,10 @@ enum Part {
     Carry,
     /// The same on one virtual server
     CarryOne,
+    /// 100,000 TCP connections, on 1,000 virtual servers
+    CarryTcp,
+    /// The same on one
+    CarryTcpOne,
     /// The cost of arming a node
     Standby,
     /// A new connection's cost through the standby, and with the witness
@@ -67,6 +78,8 @@ enum Part {
     Idle,
     /// The agent, with an endpoint change every second
     Churn,
+    /// Its memory and descriptors through an hour of that
+    Hour,
     /// A scrape, with 200,000 conntrack entries
     Scrape,
     /// The plugin's status on 5,000 Nodes
@@ -75,8 +88,28 @@ enum Part {
     Controller,
 }
 
+impl Part {
+    fn sizes(self) -> &'static [usize] {
+        match self {
+            Part::All => &[],
+            Part::Tools | Part::IpvsInspect | Part::Standby => &[100, 1000, 10_000],
+            Part::Check => &[100, 10_000],
+            Part::Stall => &[1000, 10_000],
+            Part::Handover => &[1000, 5000],
+            Part::Rolling | Part::Reaction | Part::Connections => &[1000],
+            Part::Follow | Part::Churn => &[10_000],
+            _ => &[100],
+        }
+    }
+}
+
 impl Bench {
     pub fn run(&self) {
+        if self.parts.contains(&Part::All) {
+            let alone =
+                |&part: &Part| Bench { parts: vec![part], services: part.sizes().into(), runs: self.runs };
+            return Part::value_variants()[1..].iter().map(alone).for_each(|bench| bench.run());
+        }
         let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         println!("Linux {}, {} cores\n", kernel.trim(), available_parallelism().map_or(1, usize::from));
         let runs = self.runs.into();
@@ -85,6 +118,9 @@ impl Bench {
             for part in &self.parts {
                 match part {
                     Part::Tools => tools::compare(&stage, runs),
+                    Part::All => {}
+                    Part::Stall => tools::stall(&stage),
+                    Part::Hour => agent::hour(&stage),
                     Part::Check => check::measure(&stage, runs),
                     Part::Handover => handover::compare(&stage),
                     Part::Rolling => live::rolling(&stage),
@@ -104,6 +140,8 @@ impl Bench {
                     Part::Ipvs => handover::compare_ipvs(),
                     Part::Carry => ipvs_flows::carry(1000),
                     Part::CarryOne => ipvs_flows::carry(1),
+                    Part::CarryTcp => ipvs_flows::carry_tcp(1000),
+                    Part::CarryTcpOne => ipvs_flows::carry_tcp(1),
                     Part::Fleet => fleet::status(runs),
                     Part::Controller => fleet::controller(),
                 }

@@ -4,7 +4,7 @@ use super::{
     cost::Cost,
     stage::{Rules, Stage},
 };
-use crate::Host;
+use crate::{Host, eventually};
 
 pub(super) fn compare(stage: &Stage, runs: usize) {
     println!(
@@ -52,5 +52,28 @@ pub(super) fn compare(stage: &Stage, runs: usize) {
             "kube-proxy --cleanup",
             Some(stock).filter(|cost| cost.wall.as_secs() < 120),
         );
+    }
+}
+
+/// The longest that another program's write waits for nf_tables while a cleanup runs.
+pub(super) fn stall(stage: &Stage) {
+    const WRITER: &str = "while :; do
+        start=$(date +%s%N); nft add table ip neighbour; echo $((($(date +%s%N) - start) / 1000000)); sleep 0.01
+    done";
+    println!("| Services | Rules | Longest write before, ms | During the cleanup, ms |\n|---|---|---|---|");
+    for rules in [Rules::Nftables, Rules::IptablesNft] {
+        let node = stage.load(rules);
+        stage.abandon();
+        let writer = node.spawn(WRITER);
+        let times = || Vec::from_iter(writer.stdout().lines().filter_map(|line| line.parse::<u64>().ok()));
+        eventually("some writes", || times().len() > 50);
+        let before = times();
+        node.proxyshift(&format!("cleanup --mode {} --apply", rules.mode())).success();
+        let ended = times().len();
+        eventually("the write that was under way", || times().len() > ended + 5);
+        let [before, during] =
+            [&before[..], &times()[before.len()..]].map(|all| *all.iter().max().unwrap_or(&0));
+        println!("| {} | {} | {before} | {during} |", stage.services, rules.name());
+        writer.kill();
     }
 }
