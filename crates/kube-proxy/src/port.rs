@@ -125,7 +125,7 @@ pub fn among_first_listeners(candidate: &Candidate) -> Option<Port> {
 /// How far the kube-proxy with this configuration has come: its syncs, and how many it has tried,
 /// failed ones too. `None` while it does not answer.
 pub fn progress(config: &ProxyConfig) -> Option<(SyncState, BTreeMap<Option<Family>, u64>)> {
-    let port = likely_addresses(Some(config)).into_iter().find_map(|address| find(address).ok()?)?;
+    let port = listening(&likely_addresses(Some(config))).ok()??;
     let metrics = port.get(&agent(), "metrics", LARGEST_METRICS, |page| Ok(Metrics::read(page)?)).ok()?;
     let syncs = metrics.histograms.iter().filter(|((kind, _), _)| *kind == LatencyKind::Sync);
     Some((metrics.sync(), syncs.map(|((_, family), histogram)| (*family, histogram.count)).collect()))

@@ -1,6 +1,7 @@
 //! Handovers on a node whose pods come and go, and whose real traffic is watched.
 
 use std::{
+    collections::BTreeMap,
     thread,
     time::{Duration, Instant, UNIX_EPOCH},
 };
@@ -54,10 +55,10 @@ pub(super) fn rolling(stage: &Stage) {
         for (by, change) in [("stock", &stock as &dyn Fn()), ("proxyshift", &ours)] {
             serve(stage, from);
             let (before, start) = (pods.delays().len(), UNIX_EPOCH.elapsed().unwrap_or_default());
-            let TrafficReport { new, new_failed, failed_at, .. } =
+            let TrafficReport { new, new_failed, failures, .. } =
                 stage.under_traffic(new_connections(Deployment::TCP, 50), change).1;
             let lost_by = |second| {
-                failed_at.iter().filter(|&&time| time <= start + Duration::from_secs(second)).count()
+                failures.iter().filter(|(time, _)| *time <= start + Duration::from_secs(second)).count()
             };
             curves.push(Vec::from_iter((0..=CHART_SECONDS).step_by(2).map(lost_by)));
             println!(
@@ -92,6 +93,8 @@ pub(super) fn endurance(stage: &Stage) {
     const RATE: u32 = 400;
     let (pods, exec) = (roll(stage), stage.restart_command(Proxy::mode("iptables")));
     serve(stage, Rules::IptablesNft);
+    // Else closed connections hold nearly all its ports, and the search for a free one starves kube-proxy.
+    stage.client.sh("sysctl -w net.ipv4.tcp_tw_reuse=1");
     let (monitor, start, mut moves) = (monitor_tables(stage), Instant::now(), 0);
     let shuttle = || {
         while start.elapsed().as_secs() < u64::from(100_000 / RATE) {
@@ -99,7 +102,7 @@ pub(super) fn endurance(stage: &Stage) {
             moves += 1;
         }
     };
-    let TrafficReport { new, new_failed, failed_at, .. } =
+    let TrafficReport { new, new_failed, failures, .. } =
         stage.under_traffic(new_connections(Deployment::TCP, RATE), shuttle).1;
     println!(
         "{} Services, {moves} handovers, {} pods replaced: {new_failed} of {new} connections failed",
@@ -107,12 +110,19 @@ pub(super) fn endurance(stage: &Stage) {
         pods.delays().len()
     );
     let changes = standby_changes(&monitor);
-    for time in failed_at.iter().map(Duration::as_secs_f64) {
-        match changes.iter().rfind(|(since, _)| *since <= time) {
-            Some((since, true)) => println!("- one {:.3} s after the standby was written", time - since),
-            Some((since, false)) => println!("- one {:.3} s after the standby had gone", time - since),
-            None => println!("- one before the first standby"),
-        }
+    let mut bursts = BTreeMap::<_, (usize, String)>::new();
+    for (time, why) in &failures {
+        let when = match changes.iter().rfind(|(since, _)| *since <= time.as_secs_f64()) {
+            Some((since, true)) => {
+                format!("{:.2} s after the standby was written", time.as_secs_f64() - since)
+            }
+            Some((since, false)) => format!("{:.2} s after the standby had gone", time.as_secs_f64() - since),
+            None => "before the first standby".into(),
+        };
+        bursts.entry((time.as_secs(), why)).or_insert((0, when)).0 += 1;
+    }
+    for ((second, why), (count, when)) in bursts {
+        println!("- {count} at Unix time {second}, {when}: {why}");
     }
     stage.abandon();
     stage.api.delete_service("rolling");

@@ -74,7 +74,7 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
                 if let Some(error) = failure {
                     eprintln!("a connection begun at Unix time {began:.3?} failed: {error:#}");
                     report.new_failed += 1;
-                    report.failed_at.push(began);
+                    report.failures.push((began, error.root_cause().to_string()));
                 }
             });
             due += interval;

@@ -62,8 +62,8 @@ impl Traffic {
 pub struct TrafficReport {
     pub new: u32,
     pub new_failed: u32,
-    /// When each of those began, in Unix time.
-    pub failed_at: Vec<Duration>,
+    /// When each of those began, in Unix time, and how it failed.
+    pub failures: Vec<(Duration, String)>,
     pub established: u32,
     /// Established connections that failed, stayed silent for 15 s, or changed backend.
     pub broken: u32,
