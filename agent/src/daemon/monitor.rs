@@ -8,20 +8,23 @@ use std::{
 use proxyshift_driver::{Host, pending};
 use proxyshift_handover::Journal;
 use proxyshift_kernel::memory;
-use proxyshift_model::{Backend, Family, Mode, Observation, Verdict, printable};
+use proxyshift_kube_proxy::is_alive;
+use proxyshift_model::{Backend, Family, KubeProxy, Mode, Observation, Verdict, printable};
 use tokio::sync::watch;
 use tracing::{debug, info};
 
 use super::{View, cpu, rehearsals::Rehearsals};
 
 /// Rests, as multiples of the CPU time just spent. While the rules keep changing, scans take 1.4% of a
-/// core and looks at kube-proxy 0.4%; while they do not, 0.04% and 0.025%. Ticks
-/// and scrapes add 0.025%, and the sum must stay under 0.1%.
+/// core and looks at kube-proxy 0.4%.
 const SCAN_REST: u32 = 70;
-const QUIET_SCAN_REST: u32 = 2500;
-const QUIET_LOOK_REST: u32 = 4000;
 const BUSY_LOOK_REST: u32 = 250;
-const QUIET_LOOKS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
+const QUIET: Pace = Pace { tick: Duration::from_secs(2), scan_rest: 2500, look_rest: 4000, looks: (10, 30) };
+/// Scans take 0.008% of a core, and looks and ticks about as much each.
+const IDLE: Pace =
+    Pace { tick: Duration::from_secs(8), scan_rest: 12_500, look_rest: 14_000, looks: (30, 60) };
+/// For so long nothing has changed on a node that is idle.
+const IDLE_AFTER: Duration = Duration::from_secs(120);
 /// kube-proxy sets its sync gauge a moment after its rules appear.
 const SETTLING: Duration = Duration::from_secs(5);
 /// The fingerprint sees no change to x_tables, IPVS, ipsets or files, so a quiet node is scanned too.
@@ -33,11 +36,21 @@ const BUSY_SCANS: Duration = Duration::from_secs(4);
 /// Between a handover's steps residue comes and goes, and the CPU is needed. Scans wait for a lull.
 const HANDOVER_LULL: Duration = Duration::from_secs(30);
 
+/// How often a node is read while nothing is seen to change.
+struct Pace {
+    tick: Duration,
+    scan_rest: u32,
+    look_rest: u32,
+    /// The shortest and the longest rest after a look, in seconds.
+    looks: (u64, u64),
+}
+
 #[derive(Default)]
 pub struct Monitor {
     /// The unfinished handover, and since when it has been at its step.
     handover: Option<(Journal, Instant)>,
     fingerprint: Option<(u64, Instant)>,
+    stirred: Option<Instant>,
     look: Option<(Effort, Observation)>,
     scan: Option<Scan>,
     rehearsals: Rehearsals,
@@ -71,25 +84,52 @@ impl Monitor {
         (self.look, self.scan) = (None, None);
     }
 
+    /// Keeps the node from counting as idle for a while.
+    pub fn stay_alert(&mut self) {
+        self.stirred = Some(Instant::now());
+    }
+
+    pub fn until_next_tick(&self) -> Duration {
+        self.pace(Instant::now()).tick
+    }
+
+    fn pace(&self, now: Instant) -> &'static Pace {
+        let is_idle = self.handover.is_none()
+            && self.fingerprint.is_some_and(|(_, since)| now - since > IDLE_AFTER)
+            && self.stirred.is_none_or(|then| now.saturating_duration_since(then) > IDLE_AFTER)
+            && self.scan.as_ref().is_some_and(|scan| !scan.is_blocked)
+            && self.proxy().is_some_and(|proxy| proxy.sync.latest().is_some() && proxy.process.is_some());
+        if is_idle { &IDLE } else { &QUIET }
+    }
+
+    fn proxy(&self) -> Option<&KubeProxy> {
+        self.look.as_ref()?.1.proxy()
+    }
+
     pub fn tick(&mut self, host: &Host, view: &watch::Sender<View>) {
         let (fingerprint, now) = (fingerprint(host), Instant::now());
         let since = self.fingerprint.filter(|(last, _)| *last == fingerprint).map_or(now, |(_, since)| since);
         self.fingerprint = Some((fingerprint, since));
         self.follow_handover(host, view, now);
+        if self.proxy().and_then(KubeProxy::process_id).is_some_and(|process| !is_alive(process)) {
+            self.look = None;
+            self.stay_alert();
+        }
+        let pace = self.pace(now);
         let busy = now - since < SETTLING || self.handover.is_some();
         let in_motion = self.handover.as_ref().is_some_and(|(_, since)| now - *since < HANDOVER_LULL);
 
         let wants_scan = |monitor: &Monitor, observation: &Observation| {
             (monitor.handover.is_none() && monitor.rehearsals.is_due(now))
                 || monitor.scan.as_ref().is_none_or(|scan| {
-                    !in_motion && scan.is_due(fingerprint, &ProxyState::of(observation), now)
+                    !in_motion && scan.is_due(fingerprint, &ProxyState::of(observation), pace, now)
                 })
         };
         // A scan is judged against the kube-proxy of that moment, never against an earlier look.
         if self
             .look
             .as_ref()
-            .is_some_and(|(effort, seen)| !effort.look_is_due(busy, now) && !wants_scan(self, seen))
+            .is_some_and(|(effort, seen)| !effort.look_is_due(busy, pace, now) && !wants_scan(self, seen))
         {
             return;
         }
@@ -174,13 +214,13 @@ fn fingerprint(host: &Host) -> u64 {
 }
 
 impl Scan {
-    fn is_due(&self, fingerprint: u64, proxy: &ProxyState, now: Instant) -> bool {
+    fn is_due(&self, fingerprint: u64, proxy: &ProxyState, pace: &Pace, now: Instant) -> bool {
         let age = now.saturating_duration_since(self.effort.ended);
         let changed = self.fingerprint != fingerprint || self.proxy != *proxy;
         match changed {
             true => age >= BUSY_SCANS.max(self.effort.cost * SCAN_REST),
             false if self.is_blocked => age >= BLOCKED_SCANS.0.max(self.effort.cost * BLOCKED_SCANS.1),
-            false => age >= QUIET_SCANS.max(self.effort.cost * QUIET_SCAN_REST),
+            false => age >= QUIET_SCANS.max(self.effort.cost * pace.scan_rest),
         }
     }
 }
@@ -193,8 +233,9 @@ impl Effort {
         (result, Effort { ended: Instant::now(), cost: cost.unwrap_or_else(|_| began.elapsed()) })
     }
 
-    fn look_is_due(&self, busy: bool, now: Instant) -> bool {
-        let quiet = (self.cost * QUIET_LOOK_REST).clamp(QUIET_LOOKS.0, QUIET_LOOKS.1);
+    fn look_is_due(&self, busy: bool, pace: &Pace, now: Instant) -> bool {
+        let quiet = (self.cost * pace.look_rest)
+            .clamp(Duration::from_secs(pace.looks.0), Duration::from_secs(pace.looks.1));
         let rest = if busy { quiet.min(self.cost * BUSY_LOOK_REST) } else { quiet };
         now.saturating_duration_since(self.ended) >= rest
     }
@@ -230,12 +271,12 @@ mod tests {
     use super::*;
 
     /// The scans of one simulated day of one-second ticks, and their share of a core.
-    fn day(cost: Duration, changing: bool) -> (u32, f64) {
+    fn day(cost: Duration, pace: &Pace, changing: bool) -> (u32, f64) {
         let start = Instant::now();
         let (mut last, mut scans) = (None::<Scan>, 0);
         for second in 0..86_400 {
             let (now, fingerprint) = (start + Duration::from_secs(second), if changing { second } else { 0 });
-            if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &ProxyState::Absent, now)) {
+            if last.as_ref().is_none_or(|scan| scan.is_due(fingerprint, &ProxyState::Absent, pace, now)) {
                 let effort = Effort { ended: now + cost, cost };
                 last = Some(Scan { effort, fingerprint, proxy: ProxyState::Absent, is_blocked: false });
                 scans += 1;
@@ -247,16 +288,17 @@ mod tests {
     #[test]
     fn scans_keep_to_their_share_of_a_core() {
         for cost in [20, 100, 1500].map(Duration::from_millis) {
-            let ((_, busy), (quiet_scans, quiet)) = (day(cost, true), day(cost, false));
+            let ((_, busy), (quiet_scans, quiet)) = (day(cost, &QUIET, true), day(cost, &QUIET, false));
             assert!((0.003..0.015).contains(&busy), "{cost:?}: {busy}");
             assert!(quiet < 0.00042 && quiet_scans >= 23, "{cost:?}: {quiet}");
+            assert!(day(cost, &IDLE, false).1 < 0.00009 && day(cost, &IDLE, true).1 == busy, "{cost:?}");
         }
     }
 
     #[test]
     fn a_small_node_is_scanned_within_10_s_of_a_change_and_every_minute() {
         for cost in [1, 23].map(Duration::from_millis) {
-            assert!(day(cost, true).0 >= 8640 && day(cost, false).0 >= 1440, "{cost:?}");
+            assert!(day(cost, &QUIET, true).0 >= 8640 && day(cost, &QUIET, false).0 >= 1440, "{cost:?}");
         }
     }
 }

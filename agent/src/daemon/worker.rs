@@ -19,8 +19,6 @@ use super::{
     upkeep::{Drainer, Settler},
 };
 
-const TICK: Duration = Duration::from_secs(2);
-
 pub fn run(
     host: &Host,
     takes_requests: bool,
@@ -94,7 +92,10 @@ pub fn run(
         if !queue.as_ref().is_some_and(Queue::is_in_handover) {
             Settler::supervise(&view.borrow(), &runner);
         }
-        wait = if moved { Duration::ZERO } else { TICK };
+        if runner.is_running() || !queue.as_ref().is_none_or(Queue::is_idle) {
+            monitor.stay_alert();
+        }
+        wait = if moved { Duration::ZERO } else { monitor.until_next_tick() };
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path, thread, time::Duration};
 
 use ipnet::IpNet;
-use proxyshift_kernel::{Snapshot, ipvs::Listener};
+use proxyshift_kernel::{Scope, Snapshot, ipvs::Listener};
 use proxyshift_model::{Mode, Observation, SyncState};
 
 use crate::{
@@ -19,7 +19,16 @@ const SECOND_LOOKS: [u64; 6] = [100, 400, 1000, 2000, 3000, 3500];
 impl Assessment {
     /// Reads the kernel. No virtual server in `exclude_cidrs` is kube-proxy's, whatever the evidence.
     pub fn read(host_root: &Path, observation: &Observation, exclude_cidrs: &[IpNet]) -> Assessment {
-        let look = || Assessment::of(Snapshot::read(host_root, &Summary), observation, exclude_cidrs);
+        Assessment::read_within(&Summary, host_root, observation, exclude_cidrs)
+    }
+
+    pub fn read_within(
+        scope: &dyn Scope,
+        host_root: &Path,
+        observation: &Observation,
+        exclude_cidrs: &[IpNet],
+    ) -> Assessment {
+        let look = || Assessment::of(Snapshot::read(host_root, scope), observation, exclude_cidrs);
         let mut assessment = look();
         for wait in SECOND_LOOKS {
             let doubted = assessment.doubted();

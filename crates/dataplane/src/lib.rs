@@ -20,4 +20,4 @@ pub use inventory::{Holding, Owner, inventory};
 pub use live::Live;
 pub use neighbours::Neighbour;
 pub use object::{Object, Owned, Plane, Usage};
-pub use scope::Summary;
+pub use scope::{Summary, WithRoutes};

@@ -1,4 +1,5 @@
 use proxyshift_kernel::{Scope, ruleset::TableId};
+use proxyshift_model::Backend;
 
 use crate::{Plane, catalogue};
 
@@ -19,6 +20,23 @@ impl Scope for Summary {
 
     fn wants_members(&self, ipset: &str) -> bool {
         catalogue::ipset(ipset).is_some() && !ipset.ends_with("LOOP-BACK")
+    }
+}
+
+/// For a caller that will decode routes. A legacy table comes in one piece, and would be fetched twice.
+pub struct WithRoutes;
+
+impl Scope for WithRoutes {
+    fn wants_rules(&self, table: &TableId, chain: &str) -> bool {
+        table.backend == Backend::Legacy || Summary.wants_rules(table, chain)
+    }
+
+    fn wants_elements(&self, table: &TableId, set: &str) -> bool {
+        Summary.wants_elements(table, set)
+    }
+
+    fn wants_members(&self, ipset: &str) -> bool {
+        Summary.wants_members(ipset)
     }
 }
 

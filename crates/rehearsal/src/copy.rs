@@ -7,7 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use proxyshift_dataplane::{Assessment, Object, Owned, Plane, Summary, catalogue, routes};
+use proxyshift_dataplane::{Assessment, Object, Owned, Plane, WithRoutes, catalogue, routes};
 use proxyshift_kernel::{
     Pruning, Snapshot, conntrack,
     ipvs::Listener,
@@ -132,7 +132,8 @@ impl<'a> Copy<'a> {
 
     /// Also says whether its rules add up, or need not.
     fn attempt(node: Node<'a>, asked: &[AskedFlow], in_service: bool) -> Result<(Copy<'a>, bool), Error> {
-        let mut assessment = Assessment::of(Snapshot::read(node.host_root, &Summary), node.observation, &[]);
+        let mut assessment =
+            Assessment::of(Snapshot::read(node.host_root, &WithRoutes), node.observation, &[]);
         if let Some(problem) = assessment.snapshot.problems().pop() {
             return Err(Error::Unread(problem));
         }

@@ -105,14 +105,15 @@ fn masquerade(table: &mut TableWriter<'_>, mark: u32, precedence: Option<&Preced
     let hairpin = [Field::Source, Field::Destination];
     table.set("hairpins", SetSpec { key: &hairpin, ..SetSpec::default() });
     // Marked, so that the old rules masquerade it where it is left to them.
-    let mark_hairpins = Rule {
+    let mark_hairpins = |among: Rule| Rule {
         effects: vec![Effect::SetMark { keep: !mark, flip: mark }],
-        ..Rule::default()
+        ..among
             .when(Test::CtState(CtStates::DNAT))
             .when(Test::InSet(Lookup { set: "hairpins".into(), key: hairpin.to_vec() }))
     };
     // kube-proxy marks them as it translates, and a forwarding firewall may admit them by that mark.
-    let early = [mark_hairpins.clone().when(Test::CtState(CtStates::NEW))];
+    // Every forwarded packet meets this rule, so the test that most fail comes first.
+    let early = [mark_hairpins(Rule::default().when(Test::CtState(CtStates::NEW)))];
     table.chain("forward-hairpins", base(ChainKind::Filter, Hook::Forward, BEFORE_MANGLE), &early)?;
     let masquerade = Rule {
         effects: vec![Effect::SetMark { keep: !mark, flip: 0 }],
@@ -121,7 +122,9 @@ fn masquerade(table: &mut TableWriter<'_>, mark: u32, precedence: Option<&Preced
     let (contested, exempt) =
         precedence.map_or((&[][..], &[][..]), |known| (&known.contested, &known.exempt));
     let last = Vec::from_iter(exempt.iter().map(Pattern::skip).chain([masquerade]));
-    let first = [vec![mark_hairpins], contested.iter().map(Pattern::skip).collect(), last.clone()].concat();
+    let first =
+        [vec![mark_hairpins(Rule::default())], contested.iter().map(Pattern::skip).collect(), last.clone()]
+            .concat();
     table.chain("postrouting", base(ChainKind::Nat, Hook::Postrouting, SOURCE_NAT - 1), &first)?;
     if !contested.is_empty() {
         table.chain("postrouting-last", base(ChainKind::Nat, Hook::Postrouting, SOURCE_NAT + 1), &last)?;

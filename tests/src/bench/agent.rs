@@ -14,6 +14,8 @@ use crate::{Host, NODE_NAME, Pod, Process, eventually_within, provision};
 const AGENT: &str = "http://127.0.0.1:19249/metrics";
 const EXPORTER: &str = "http://127.0.0.1:9100/metrics";
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
+/// Seconds. For so long after its start the agent reads the node more often.
+const UNTIL_IDLE: u64 = 120;
 const FLOWS: u32 = 200_000;
 const NEIGHBOUR: &str = "while sleep 1; do nft add table ip neighbour; nft delete table ip neighbour; done";
 const SCANS: &str = "proxyshift_scans_total";
@@ -42,12 +44,16 @@ pub(super) fn idle(stage: &Stage) {
     let agent = start(&node);
     let writes = || node_calls(stage, "apiserver_request_total", "PATCH");
     let (first_writes, both) = (writes(), [("proxyshift agent", &agent), ("node_exporter", &exporter)]);
+    let scrape_for = |seconds| {
+        let mut ending = Ending::after(Duration::from_secs(seconds));
+        while !ending.has_come(sum(&node.http_get(AGENT).expect("metrics").1, &[SCANS])) {
+            assert!(node.http_get(EXPORTER).is_some());
+            sleep(SCRAPE_INTERVAL);
+        }
+    };
+    scrape_for(UNTIL_IDLE);
     let (start, before) = (Instant::now(), both.map(|(_, process)| cpu(&node, process)));
-    let mut ending = Ending::after(Duration::from_secs(240));
-    while !ending.has_come(sum(&node.http_get(AGENT).expect("metrics").1, &[SCANS])) {
-        assert!(node.http_get(EXPORTER).is_some());
-        sleep(SCRAPE_INTERVAL);
-    }
+    scrape_for(400);
     println!("| Services | Idle, scraped every 15 s | % of a core | MiB | Peak MiB |\n|---|---|---|---|---|");
     for ((name, process), before) in both.into_iter().zip(before) {
         let share = (cpu(&node, process) - before) / start.elapsed().as_secs_f64() * 100.0;

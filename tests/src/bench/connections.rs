@@ -19,15 +19,21 @@ const RUNS: usize = 15;
 
 pub(super) fn compare(stage: &Stage) {
     let node = stage.serve(Rules::Nftables);
-    let row = |through: &str| {
-        let cost = Cost::median(RUNS, || {
-            node.sh("conntrack -F");
-            Cost::of(&stage.client, &format!("proxyshift-lab connect {REFUSING}"))
-        });
-        println!("| {} | {through} | {:.1} |", stage.services, (cost.cpu / CONNECTIONS).as_secs_f64() * 1e6);
+    // In turns, since a shared machine's speed drifts by more than they differ.
+    let rows = |ways: &[(&str, &str)]| {
+        let mut times = vec![Vec::new(); ways.len()];
+        for (index, (_, script)) in (0..RUNS).flat_map(|_| ways.iter().enumerate()) {
+            node.sh(&format!("{script}\nconntrack -F"));
+            times[index].push(Cost::of(&stage.client, &format!("proxyshift-lab connect {REFUSING}")).cpu);
+        }
+        for ((through, _), mut times) in ways.iter().zip(times) {
+            times.sort();
+            let [least, median] = [0, RUNS / 2].map(|rank| (times[rank] / CONNECTIONS).as_secs_f64() * 1e6);
+            println!("| {} | {through} | {median:.1} | {least:.1} |", stage.services);
+        }
     };
-    println!("| Services | Through | CPU µs a connection |\n|---|---|---|");
-    row("kube-proxy's rules");
+    println!("| Services | Through | CPU µs a connection | At least |\n|---|---|---|---|");
+    rows(&[("kube-proxy's rules", "")]);
     let armed = node.spawn_proxyshift("migrate --to iptables");
     eventually_within(Duration::from_secs(120), "the node is armed", || {
         assert!(armed.is_running(), "{}{}", armed.stdout(), armed.stderr());
@@ -36,14 +42,20 @@ pub(super) fn compare(stage: &Stage) {
     // Stopped, it does not write the standby again.
     armed.signal(Signal::SIGSTOP);
     node.sh("nft delete table ip proxyshift");
-    row("those, and the witness");
+    rows(&[("those, and the witness", "")]);
     armed.kill();
     eventually("the guard serves", || node.sh("nft list tables").contains("ip proxyshift\n"));
-    row("the standby, in front of those");
     // Dormant, not deleted: a large kube-proxy takes minutes to write it again.
-    node.sh("nft 'add table ip kube-proxy { flags dormant; }'");
-    row("the standby alone");
-    node.sh("nft add table ip kube-proxy");
+    let [on, off] =
+        ["", "flags dormant;"].map(|flags| move |table| format!("nft 'add table ip {table} {{ {flags} }}';"));
+    let both = on("kube-proxy") + &on("proxyshift");
+    node.sh("pkill -STOP -f '^proxyshift guard'");
+    rows(&[
+        ("kube-proxy's rules", &(on("kube-proxy") + &off("proxyshift"))),
+        ("the standby alone", &(on("proxyshift") + &off("kube-proxy"))),
+        ("the standby, in front of kube-proxy's", &both),
+    ]);
+    node.sh("pkill -CONT -f '^proxyshift guard'");
     node.proxyshift("abort").success();
 }
 

@@ -18,8 +18,6 @@ use socket2::{Domain, Socket, Type};
 
 use super::{ONCE, READY, STREAM, Traffic, TrafficReport, ask::any_address};
 
-const SILENCE: Duration = Duration::from_secs(15);
-
 static STOP: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,10 +42,10 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
     ];
     let mut lasting = Vec::new();
     for habit in habits.into_iter().flat_map(|(habit, count)| std::iter::repeat_n(habit, count)) {
-        let connection = Connection::open(traffic.tcp, SILENCE, habit);
+        let connection = Connection::open(traffic, traffic.silence, habit);
         lasting.push(connection.with_context(|| format!("{} does not answer", traffic.tcp))?);
     }
-    let flow = traffic.udp.map(|to| open_flow(to, traffic.deadline)).transpose()?;
+    let flow = traffic.udp.map(|to| open_flow(to, traffic)).transpose()?;
     eprintln!("{READY}");
 
     let run = &Run { end: traffic.limit.map(|limit| Instant::now() + limit), report: Mutex::default() };
@@ -68,7 +66,7 @@ pub fn generate(traffic: &Traffic) -> Result<()> {
         loop {
             scope.spawn(move || {
                 let began = UNIX_EPOCH.elapsed().unwrap_or_default();
-                let failure = Connection::open(traffic.tcp, traffic.deadline, Habit::Idle).err();
+                let failure = Connection::open(traffic, traffic.deadline, Habit::Idle).err();
                 let mut report = run.report();
                 report.new += 1;
                 if let Some(error) = failure {
@@ -95,7 +93,8 @@ struct Connection {
 }
 
 impl Connection {
-    fn open(to: SocketAddr, deadline: Duration, habit: Habit) -> Result<Self> {
+    fn open(traffic: &Traffic, deadline: Duration, habit: Habit) -> Result<Self> {
+        let to = traffic.tcp;
         let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
         socket.connect_timeout(&to.into(), deadline).with_context(|| {
             let port = socket.local_addr().ok().and_then(|own| own.as_socket()).map_or(0, |own| own.port());
@@ -106,7 +105,7 @@ impl Connection {
             }
         })?;
         let mut stream = TcpStream::from(socket);
-        stream.set_read_timeout(Some(SILENCE))?;
+        stream.set_read_timeout(Some(traffic.silence))?;
         stream.write_all(if matches!(habit, Habit::Busy | Habit::Idle) { ONCE } else { STREAM })?;
         if habit == Habit::HalfClosed {
             stream.shutdown(Shutdown::Write)?;
@@ -123,12 +122,12 @@ impl Connection {
     }
 }
 
-fn open_flow(to: SocketAddr, deadline: Duration) -> Result<UdpSocket> {
+fn open_flow(to: SocketAddr, traffic: &Traffic) -> Result<UdpSocket> {
     let socket = UdpSocket::bind((any_address(to), 0))?;
     socket.connect(to)?;
-    socket.set_read_timeout(Some(SILENCE))?;
+    socket.set_read_timeout(Some(traffic.silence))?;
     ask_backend(&socket).with_context(|| format!("{to} does not answer over UDP"))?;
-    socket.set_read_timeout(Some(deadline))?;
+    socket.set_read_timeout(Some(traffic.deadline))?;
     Ok(socket)
 }
 

@@ -15,6 +15,8 @@ pub struct Traffic {
     /// A new connection fails if it is not made in this time, and a datagram is lost if not answered in it.
     /// The default, 0.9 s, ends just before a lost SYN is sent again.
     pub deadline: Duration,
+    /// An open connection is broken if an answer takes longer.
+    pub silence: Duration,
     /// Connections that ask every 100 ms.
     pub busy: usize,
     /// Connections that ask only at the start and at the end.
@@ -39,6 +41,7 @@ impl Traffic {
             udp: None,
             new_per_second: 50,
             deadline: Duration::from_millis(900),
+            silence: Duration::from_secs(15),
             busy: 8,
             idle: 8,
             streamed: 0,
@@ -65,7 +68,7 @@ pub struct TrafficReport {
     /// When each of those began, in Unix time, and how it failed.
     pub failures: Vec<(Duration, String)>,
     pub established: u32,
-    /// Established connections that failed, stayed silent for 15 s, or changed backend.
+    /// Established connections that failed, stayed silent, or changed backend.
     pub broken: u32,
     /// The longest wait for an answer that came, on an established connection.
     pub longest_pause_seconds: f64,

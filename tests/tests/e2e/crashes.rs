@@ -205,6 +205,8 @@ fn light_traffic(lab: &Lab) -> RunningTraffic {
         busy: 2,
         idle: 2,
         deadline: PATIENCE,
+        // After a crash, held connections wait for the next process, and then for TCP's next try.
+        silence: Duration::from_secs(300),
         ..Traffic::probe()
     })
 }
@@ -245,7 +247,8 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
             let _flows = light_traffic(&lab);
             let mut all = lab.crash_points(arm);
             all.truncate(all.iter().rposition(|point| point.contains("handover.flows")).unwrap() + 1);
-            all
+            // The rehearsal changes only its twins, and is killed at every point outside the VM.
+            all.split_off(all.iter().position(|point| point.contains("handover.journal")).unwrap())
         }
     };
     for point in points {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use procfs::process::{Process, all_processes};
-use proxyshift_dataplane::{Assessment, Summary};
+use proxyshift_dataplane::{Assessment, Summary, WithRoutes};
 use proxyshift_handover::{Input, Look, SwitchStatus};
 use proxyshift_kernel::Snapshot;
 use proxyshift_kube_proxy::is_alive;
@@ -57,6 +57,10 @@ impl Driver<'_> {
 
     pub(super) fn assess(&self, observation: &Observation) -> Assessment {
         Assessment::of(Snapshot::read(&self.node.host.finder.host_root, &Summary), observation, &[])
+    }
+
+    pub(super) fn assess_for_routes(&self, observation: &Observation) -> Assessment {
+        Assessment::of(Snapshot::read(&self.node.host.finder.host_root, &WithRoutes), observation, &[])
     }
 
     pub(super) fn check(&mut self, to: Mode, is_rollback: bool) -> Result<Input, Error> {

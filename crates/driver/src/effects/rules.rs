@@ -20,7 +20,7 @@ impl Driver<'_> {
     ) -> Result<Comparison, Error> {
         let (host, none) = (self.node.host, ServiceMap::default());
         let (observation, latency) = host.finder.observe_with_latency();
-        let mut assessment = self.assess(&observation);
+        let mut assessment = self.assess_for_routes(&observation);
         let decoded = decode_live(&mut assessment)?;
         let new = |family| {
             decoded.iter().find(|(plane, _)| plane.family == family).map_or(&none, |(_, new)| &new.map)
@@ -70,7 +70,7 @@ impl Driver<'_> {
         if std::mem::replace(&mut self.held.copy.carried_clients, records.len()) == records.len() {
             return Ok(());
         }
-        let (mut assessment, mut carried) = (self.assess(&self.node.host.finder.observe()), 0);
+        let (mut assessment, mut carried) = (self.assess_for_routes(&self.node.host.finder.observe()), 0);
         for (plane, decoded) in decode_live(&mut assessment)? {
             carried +=
                 affinity::write(plane, &decoded, records).map_err(|error| self.caution(error)).unwrap_or(0);

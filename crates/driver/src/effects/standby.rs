@@ -7,8 +7,9 @@ use std::{
 };
 
 use proxyshift_carry_over as carry_over;
-use proxyshift_dataplane::Assessment;
+use proxyshift_dataplane::{Assessment, WithRoutes};
 use proxyshift_handover::{Copied, Event, Fact};
+use proxyshift_kernel::memory;
 use proxyshift_model::{Declared, Family, KubeProxy, Mode, counted};
 use proxyshift_standby::{self as standby, Keeper, Options, Routes, Shared};
 use tokio::task::JoinHandle;
@@ -151,7 +152,10 @@ impl Driver<'_> {
     pub(super) fn copy_rules(&mut self, to: Mode) -> Result<Copied, Error> {
         let observation = self.last_observation();
         let proxy = observation.proxy().ok_or(Error::NoKubeProxy)?;
-        let mut assessment = Assessment::read(&self.node.host.finder.host_root, &observation, &[]);
+        // What the rehearsal has freed would otherwise add to this reading's peak.
+        memory::release_unused();
+        let mut assessment =
+            Assessment::read_within(&WithRoutes, &self.node.host.finder.host_root, &observation, &[]);
         if let Some(problem) = assessment.problems.first() {
             return Err(standby::Error::Unread(problem.clone()).into());
         }
@@ -208,7 +212,7 @@ impl Driver<'_> {
     pub(super) fn follow(&mut self, then_carry: bool) -> Result<(), Error> {
         let (observation, old) = (self.last_observation(), self.routes()?);
         let Some(proxy) = observation.proxy() else { return Ok(()) };
-        let mut assessment = self.assess(&observation);
+        let mut assessment = self.assess_for_routes(&observation);
         let Some(next) = self.read_sync(proxy, &mut assessment, &old) else { return Ok(()) };
         let has_news = next.routes().any(|(frontend, _)| old.route(frontend).is_none());
         let has_other_ports = next.health_ports() != old.health_ports();
