@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use proxyshift_lab::{Backend, Host, Lab, Pod, Proxy, Service, Signal, Traffic, eventually, tcp};
+use proxyshift_lab::{Backend, Host, Lab, Pod, Proxy, Service, Traffic, eventually, tcp};
 use serde_json::json;
 
 use crate::handover::assert_settled;
@@ -34,7 +34,7 @@ fn assert_sources_stay(lab: &Lab, old: Proxy, to: &str, expected: &[(&Host, &str
     assert_sources("in the gap");
 
     // Whoever takes the handover up has only the journal to go by.
-    migration.signal(Signal::SIGKILL);
+    migration.kill();
     lab.sh("nft delete table ip proxyshift");
     let resumed = lab.spawn_proxyshift(&format!("migrate --to {to}"));
     eventually("the node to be armed again", || resumed.stdout().contains("is armed"));

@@ -134,7 +134,9 @@ fn the_readme_and_the_first_move_work_as_written() {
     follow(&cluster, read("README.md").split_once("## Try it").unwrap().0);
     assert_eq!(modes(), "nftables iptables");
     cluster.kubectl("proxyshift rollback -l pool=canary --yes").success();
-    cluster.node("n2").sh("iptables -P FORWARD DROP; iptables -A FORWARD -s 10.244.0.0/16 -j ACCEPT");
+    cluster
+        .node("n2")
+        .sh("iptables -P FORWARD DROP; iptables -A FORWARD -s 10.244.0.0/16,10.200.0.11 -j ACCEPT");
     let blocked =
         cluster.kubectl("proxyshift check").exits(1).says("block forward-policy on n2").says("-j ACCEPT");
     cluster
