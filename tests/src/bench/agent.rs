@@ -43,7 +43,7 @@ pub(super) fn idle(stage: &Stage) {
     let watches = node_calls(stage, "apiserver_longrunning_requests", "WATCH");
     let agent = start(&node);
     let writes = || node_calls(stage, "apiserver_request_total", "PATCH");
-    let (first_writes, both) = (writes(), [("proxyshift agent", &agent), ("node_exporter", &exporter)]);
+    let both = [("proxyshift agent", &agent), ("node_exporter", &exporter)];
     let scrape_for = |seconds| {
         let mut ending = Ending::after(Duration::from_secs(seconds));
         while !ending.has_come(sum(&node.http_get(AGENT).expect("metrics").1, &[SCANS])) {
@@ -52,6 +52,7 @@ pub(super) fn idle(stage: &Stage) {
         }
     };
     scrape_for(UNTIL_IDLE);
+    let first_writes = writes();
     let (start, before) = (Instant::now(), both.map(|(_, process)| cpu(&node, process)));
     scrape_for(400);
     println!("| Services | Idle, scraped every 15 s | % of a core | MiB | Peak MiB |\n|---|---|---|---|---|");
