@@ -248,7 +248,7 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
             let mut all = lab.crash_points(arm);
             all.truncate(all.iter().rposition(|point| point.contains("handover.flows")).unwrap() + 1);
             // The rehearsal changes only its twins, and is killed at every point outside the VM.
-            all.split_off(all.iter().position(|point| point.contains("handover.journal")).unwrap())
+            all.split_off(all.iter().position(|point| point.contains("handover-journal")).unwrap())
         }
     };
     for point in points {
