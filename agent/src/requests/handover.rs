@@ -1,7 +1,7 @@
 //! `migrate`, `restart`, `rollback` and `abort` as requests.
 
 use proxyshift_handover::{Failure, Report};
-use proxyshift_model::{Phase, ProbeResult, clipped};
+use proxyshift_model::{Phase, ProbeTally, clipped};
 use serde_json::{Value, json};
 
 use super::{KEPT_SHOWN, Outcome, check, ended};
@@ -47,7 +47,7 @@ fn summary(report: &Report) -> Value {
     summary["differences"] =
         first(report.parity.iter().flat_map(|parity| parity.failures.iter().chain(&parity.warnings)));
     for (name, probes) in [("probes_before", &report.probes_before), ("probes_after", &report.probes_after)] {
-        summary[name] = json!((!probes.is_empty()).then(|| ProbeResult::tally(probes)));
+        summary[name] = json!((!probes.is_empty()).then(|| ProbeTally::of(probes).to_string()));
     }
     summary["kept"] = first(&report.kept);
     if let Some(fields) = summary.as_object_mut() {

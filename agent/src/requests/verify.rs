@@ -1,7 +1,7 @@
 //! `verify` as a request. The summary is short, so that it fits the status annotation.
 
 use proxyshift_driver::{Host, Probes, signals_so_far, verification::Verdict};
-use proxyshift_model::{Phase, ProbeResult, ProbeStatus, clipped};
+use proxyshift_model::{Phase, ProbeResult, ProbeStatus, ProbeTally, clipped};
 use serde_json::json;
 
 use super::Outcome;
@@ -30,7 +30,7 @@ pub fn outcome(host: &Host) -> Outcome {
         "frontends": found.frontends,
         "parity": found.parity.as_ref().map(ToString::to_string),
         "api_differences": found.api.as_ref().map(|api| api.wrong),
-        "probes": ProbeResult::tally(&found.probes),
+        "probes": ProbeTally::of(&found.probes).to_string(),
         "failed_probes": failed.collect::<Vec<_>>(),
         "passed_probes": passed.collect::<Vec<_>>(),
         "sync": reading.sync,

@@ -3,7 +3,7 @@ use std::time::Duration;
 /// In seconds. The API server itself asks for 32 at most.
 pub(crate) const LONGEST_RETRY_AFTER: u32 = 60;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("cannot load the kubeconfig: {0}")]
     Kubeconfig(String),

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use jiff::{SignedDuration, Timestamp};
 use proxyshift_cluster::FixtureSet;
 use proxyshift_conformance::{Depth, Endpoints, Suite, Target};
-use proxyshift_model::{EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, Mode, ProbeResult, ProbeStatus};
+use proxyshift_model::{
+    EchoPod, EchoService, FIXTURES_NAMESPACE, Fixtures, Mode, ProbeResult, ProbeStatus, ProbeTally,
+};
 
 use crate::{
     Error, Host, pending,
@@ -95,7 +97,7 @@ impl Probes {
     pub fn verify(&self, host: &Host, targets: &[Target], may_change: bool) -> Verification {
         let mut found = verification::verify(host);
         found.probes = self.run(host, targets, Depth::Full, may_change);
-        let tally = ProbeResult::tally(&found.probes);
+        let tally = ProbeTally::of(&found.probes);
         let any_passed = found.probes.iter().any(|probe| probe.status == ProbeStatus::Pass);
         (found.verdict, found.message) =
             match (found.probes.iter().find(|probe| probe.status == ProbeStatus::Fail), pending(&host.state))

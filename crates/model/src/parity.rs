@@ -181,17 +181,7 @@ impl Parity {
 
 impl std::fmt::Display for Parity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} of {} frontends identical", self.identical, self.frontends)?;
-        let others = [
-            (self.expected, "differ as the modes do"),
-            (self.changed_meanwhile, "changed meanwhile"),
-            (self.unconfirmed, "changed, with no API to confirm it"),
-            (self.wrong, "wrong"),
-        ];
-        others
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .try_for_each(|(count, what)| write!(f, ", {count} {what}"))
+        crate::ParityTally::of(self).fmt(f)
     }
 }
 

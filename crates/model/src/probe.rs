@@ -38,17 +38,6 @@ impl ProbeResult {
         };
         after.iter().filter(|now| now.status == ProbeStatus::Fail && passed(now)).collect()
     }
-
-    /// `9 passed, 1 failed, 2 skipped`
-    pub fn tally(results: &[ProbeResult]) -> String {
-        let count = |status| results.iter().filter(|result| result.status == status).count();
-        format!(
-            "{} passed, {} failed, {} skipped",
-            count(ProbeStatus::Pass),
-            count(ProbeStatus::Fail),
-            count(ProbeStatus::Skipped)
-        )
-    }
 }
 
 impl fmt::Display for ProbeStatus {

@@ -22,7 +22,7 @@ pub fn follow(node: &Member, judge: &Judge<'_>, is_prepared: bool, is_attended: 
         .status
         .as_ref()
         .filter(|status| is_standing && status.request == turn.request && !status.turning_back)?;
-    let (is_wanted, is_restart) = (turn.goal == judge.run.goal, turn.request.starts_with("restart@"));
+    let (is_wanted, is_restart) = (turn.goal == judge.run.goal, turn.is_restart());
     if let Some(until) = status.armed_until.filter(|_| is_restart) {
         let is_safe = node.not_ready_since.is_none() && judge.now + STAYS_ARMED < until;
         return match (is_safe, turn.pods.is_some()) {

@@ -1,6 +1,7 @@
 //! What a rollout keeps on each Node that it asks. A Node that is made again has none.
 
 use jiff::Timestamp;
+use proxyshift_model::{Action, Request};
 use serde::{Deserialize, Serialize};
 
 pub const TURN_ANNOTATION: &str = "proxyshift.dev/rollout";
@@ -57,6 +58,10 @@ impl Turn {
             obstacle: None,
             end: None,
         }
+    }
+
+    pub fn is_restart(&self) -> bool {
+        self.request.parse().is_ok_and(|request: Request| request.action == Action::Restart)
     }
 
     /// `None` for anything but a turn of this schema.

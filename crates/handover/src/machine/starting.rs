@@ -3,7 +3,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use proxyshift_model::{
-    KubeProxy, Mode, Observation, Phase, ProbeResult, ProbeStatus, Step, Verdict, counted,
+    KubeProxy, Mode, Observation, Phase, ProbeResult, ProbeStatus, ProbeTally, Step, Verdict, counted,
 };
 
 use super::context::{Context, Transition};
@@ -381,7 +381,7 @@ impl Start {
     }
 
     fn end_preparing(&mut self, probes: Vec<ProbeResult>, cx: &mut Context) -> Option<Transition> {
-        let probed = match ProbeResult::tally(&probes) {
+        let probed = match ProbeTally::of(&probes) {
             _ if probes.iter().all(|probe| probe.status == ProbeStatus::Skipped) => "no probes".to_owned(),
             tally if probes.iter().all(|probe| probe.family.is_none()) => {
                 format!("no fixtures, probes: {tally}")

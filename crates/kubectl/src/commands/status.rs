@@ -84,12 +84,12 @@ struct Row {
 #[derive(PartialEq)]
 struct Sight {
     rows: Vec<Row>,
-    split: Result<Split, String>,
+    split: Result<Split, Error>,
 }
 
 /// What is read besides the Nodes, and not watched.
 struct Objects {
-    split: Result<Split, String>,
+    split: Result<Split, Error>,
     pods: BTreeMap<String, AgentPod>,
     read_at: Instant,
 }
@@ -165,7 +165,7 @@ async fn several(connection: &Connection, args: &Args, format: Format) -> anyhow
 
 impl Objects {
     async fn read(api: &Rest) -> Objects {
-        let split = Split::read(api).await.map_err(|error| error.to_string());
+        let split = Split::read(api).await;
         // Whoever may not list pods still has the heartbeats.
         Objects { split, pods: AgentPod::all(api, None).await.unwrap_or_default(), read_at: Instant::now() }
     }
@@ -192,7 +192,7 @@ impl Sight {
             split.and_then(|split| Some(split.second.as_ref()?.0)),
             split.map(Split::faults).unwrap_or_default(),
         );
-        json!({ "nodes": self.rows, "split": second, "faults": faults, "error": self.split.as_ref().err() })
+        json!({ "nodes": self.rows, "split": second, "faults": faults, "error": self.split.as_ref().err().map(Error::to_string) })
     }
 
     fn exit(&self) -> Exit {

@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use proxyshift_dataplane::Assessment;
-use proxyshift_kernel::features::{self, Expression, Feature};
+use proxyshift_kernel::{
+    Error,
+    features::{self, Expression, Feature},
+};
 use proxyshift_model::{Backend, Family, Mode, Observation};
 
 #[derive(Debug, Default)]
@@ -16,7 +19,7 @@ pub(crate) struct Trial {
 }
 
 impl Trial {
-    pub fn run(target: Mode, observation: &Observation, assessment: &Assessment) -> Result<Trial, String> {
+    pub fn run(target: Mode, observation: &Observation, assessment: &Assessment) -> Result<Trial, Error> {
         let in_use =
             assessment.serving().into_iter().filter(|&plane| !assessment.frontends(plane).is_empty());
         let mut families: BTreeSet<Family> = in_use.map(|plane| plane.family).collect();
@@ -33,7 +36,7 @@ impl Trial {
         });
         let all: Vec<Feature> =
             needed.iter().cloned().chain(standby.filter(|feature| !needed.contains(feature))).collect();
-        let refused = features::missing(&all).map_err(|error| error.to_string())?;
+        let refused = features::missing(&all)?;
         let answers = refused.into_iter().map(|(feature, error)| {
             (feature, error.errno().map_or(error.to_string(), |errno| errno.desc().to_owned()))
         });

@@ -26,8 +26,7 @@ pub struct Facts {
     pub target: Mode,
     pub(crate) observation: Observation,
     pub(crate) assessment: Assessment,
-    /// The error says why nothing could be tried.
-    pub(crate) trial: Result<Trial, String>,
+    pub(crate) trial: Result<Trial, proxyshift_kernel::Error>,
     pub(crate) host: HostFacts,
     pub(crate) traffic: TrafficFacts,
     pub(crate) rehearsed: Option<Arc<Rehearsed>>,

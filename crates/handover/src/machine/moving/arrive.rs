@@ -3,7 +3,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
-use proxyshift_model::{Family, KubeProxy, Parity, ProbeResult, ProbeStatus, Step, SyncState, counted};
+use proxyshift_model::{
+    Family, KubeProxy, Parity, ProbeResult, ProbeStatus, ProbeTally, Step, SyncState, counted,
+};
 
 use super::{Context, Move, Progress, Task};
 use crate::{Comparison, Effect, Failure, Journal, Look};
@@ -221,5 +223,5 @@ impl Move {
 }
 
 fn tallied(results: &[ProbeResult]) -> String {
-    if results.is_empty() { String::new() } else { format!("; probes: {}", ProbeResult::tally(results)) }
+    if results.is_empty() { String::new() } else { format!("; probes: {}", ProbeTally::of(results)) }
 }

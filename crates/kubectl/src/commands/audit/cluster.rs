@@ -63,8 +63,8 @@ impl Cluster {
         let nodes = fleet.as_ref().ok().map(|fleet| &fleet.nodes);
         self.pools = fleet.as_ref().ok().map(|fleet| Pool::all(fleet, selection, now));
         let replacements = match &sets {
-            Ok(sets) => sets.replacements(api).await.map_err(|error| error.to_string()),
-            Err(error) => Err(error.to_string()),
+            Ok(sets) => sets.replacements(api).await,
+            Err(error) => Err(error.clone()),
         };
         self.replacements = replacements.clone().ok();
         let is_replaced = self.replacements.as_ref().is_some_and(|found| !found.is_empty());
@@ -75,10 +75,7 @@ impl Cluster {
             Distribution::find(api, manager, nodes.into_iter().flat_map(|nodes| nodes.values())).await;
         let cases = services::cases(self.kube_proxy.as_deref(), self.pools.as_deref(), is_replaced);
 
-        let changes = async {
-            let services = services.as_ref().map_err(ToString::to_string)?;
-            services.changes(api, &cases, nodes).await.map_err(|error| error.to_string())
-        };
+        let changes = async { services.as_ref().map_err(Error::clone)?.changes(api, &cases, nodes).await };
         let (changes, static_pods, metrics_api, deprecated, webhooks, ingresses) = tokio::join!(
             changes,
             static_pods::check(api, nodes, now),

@@ -1,6 +1,6 @@
 //! How a cluster runs kube-proxy, and the mode that it declares.
 
-use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split, items};
+use proxyshift_cluster::{Error, ProxyDaemonSet, Rest, Split, UnknownConfig, items};
 use proxyshift_model::{Flags, Mode, ProxyConfig, Release, Translation, counted};
 use proxyshift_rollout::Node;
 use serde::Serialize;
@@ -39,6 +39,18 @@ pub struct Source {
     pub config: Option<ProxyConfig>,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum NoMode {
+    #[error(transparent)]
+    Config(#[from] UnknownConfig),
+    #[error("its configuration is a file on the node, or is not valid")]
+    OnTheNode,
+    #[error("the Node does not show its configuration")]
+    NotShown,
+    #[error("no mode is set, and its release is unknown")]
+    UnknownDefault,
+}
+
 #[derive(Debug, Default)]
 pub struct Declared {
     pub sources: Vec<Source>,
@@ -50,26 +62,23 @@ pub async fn read(
     sets: Option<&DaemonSets>,
     fleet: Result<&Fleet, &Error>,
     server: Option<Release>,
-) -> Result<Declared, String> {
-    let text = |error: Error| error.to_string();
-    let split = Split::read(api).await.map_err(text)?;
+) -> Result<Declared, Error> {
+    let split = Split::read(api).await?;
     let faults = split.faults().into_iter().map(|fault| fault.detail).collect();
     let is_split = split.second.is_some();
     let mut found = Vec::from_iter(split.stock.into_iter().chain(split.second.map(|(_, second)| second)));
     if let (true, Some(sets)) = (found.is_empty(), sets) {
-        found = sets.kube_proxies(api).await.map_err(text)?;
+        found = sets.kube_proxies(api).await?;
     }
     let sources = found.iter().map(|set| Source::of_daemon_set(set, server));
     // GKE, and clusters with a replacement, keep a DaemonSet that selects no node.
     let sources = sources.filter(|source| is_split || source.nodes != Some(0)).collect();
     let mut declared = Declared { sources, faults };
     if declared.sources.is_empty() {
-        let nodes = &fleet.map_err(ToString::to_string)?.nodes;
+        let nodes = &fleet.map_err(Error::clone)?.nodes;
         let take =
             |pod: Pod| declared.count(nodes.get(pod.node()).and_then(|node| Source::of_pod(pod, node)));
-        api.each("list Pods in kube-system", "/api/v1/namespaces/kube-system/pods", "", take)
-            .await
-            .map_err(text)?;
+        api.each("list Pods in kube-system", "/api/v1/namespaces/kube-system/pods", "", take).await?;
         // A server that runs no kube-proxy tells its agents to run none.
         let is_off = |node: &Node| node.kubelet().contains("+k3s") && Source::of_k3s(node).is_none();
         if !nodes.values().any(is_off) {
@@ -80,21 +89,19 @@ pub async fn read(
 }
 
 impl Source {
-    fn new(form: Form, release: Option<Release>, config: Result<ProxyConfig, String>) -> Source {
-        let set = config.as_ref().map(|config| config.mode).map_err(String::clone);
-        let mode = set.clone().and_then(|set| {
-            set.or(release.map(Release::default_mode))
-                .ok_or("no mode is set, and its release is unknown".into())
-        });
+    fn new(form: Form, release: Option<Release>, config: Result<ProxyConfig, NoMode>) -> Source {
+        let set = config.as_ref().ok().map(|config| config.mode);
+        let mode = set.and_then(|set| set.or(release.map(Release::default_mode)));
+        let problem = config.as_ref().err().unwrap_or(&NoMode::UnknownDefault);
         Source {
             form,
             name: None,
             managed_by: None,
             release,
-            mode: mode.clone().ok(),
-            mode_is_default: set == Ok(None),
+            mode,
+            mode_is_default: set == Some(None),
             nodes: None,
-            problem: mode.err(),
+            problem: mode.is_none().then(|| problem.to_string()),
             config: config.ok(),
         }
     }
@@ -105,11 +112,7 @@ impl Source {
             name: Some(set.name().to_owned()),
             managed_by: set.manager(),
             nodes: status["observedGeneration"].as_u64().and(status["desiredNumberScheduled"].as_u64()),
-            ..Source::new(
-                Form::DaemonSet,
-                set.release().or(server),
-                set.config().map_err(|error| error.to_string()),
-            )
+            ..Source::new(Form::DaemonSet, set.release().or(server), set.config().map_err(NoMode::from))
         }
     }
 
@@ -126,8 +129,7 @@ impl Source {
         ];
         let set =
             ProxyDaemonSet { object: json!({"spec": {"template": {"spec": pod.spec}}}), config_map: None };
-        let config =
-            set.config().map_err(|_| "its configuration is a file on the node, or is not valid".into());
+        let config = set.config().map_err(|_| NoMode::OnTheNode);
         let source = Source::new(Form::StaticPod, set.release().or(Release::parse(node.kubelet())), config);
         Some(Source { managed_by: marks.into_iter().find(|mark| mark.0).map(|mark| mark.1), ..source })
     }
@@ -158,7 +160,7 @@ impl Source {
         // The parser's error would quote the annotation.
         let config = flags.filter(|(_, proxy)| proxy.value("config").is_none());
         let config = config.and_then(|(_, proxy)| ProxyConfig::from_flags(&proxy).ok());
-        let config = config.ok_or("the Node does not show its configuration".to_owned());
+        let config = config.ok_or(NoMode::NotShown);
         Some(Source {
             managed_by: Some("k3s"),
             ..Source::new(Form::Embedded, Release::parse(node.kubelet()), config)

@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use jiff::Timestamp;
+use proxyshift_cluster::Error;
 use proxyshift_model::{HistoryEntry, Mode, Phase, Severity, TimedStep, counted};
 
 use super::{
@@ -31,8 +32,8 @@ pub fn document(review: &Review, all_nodes: bool) -> Document {
 }
 
 /// Each context has its review, or the reason why it has none.
-pub fn several(reviews: &[(String, Result<Review, String>)], to: Mode, all_nodes: bool) -> Document {
-    let row = |(name, review): &(String, Result<Review, String>)| match review {
+pub fn several(reviews: &[(String, Result<Review, Error>)], to: Mode, all_nodes: bool) -> Document {
+    let row = |(name, review): &(String, Result<Review, Error>)| match review {
         Ok(review) => vec![Plain.cell(name), review.verdict.tone().cell(&review.headline)],
         Err(error) => vec![Plain.cell(name), Bad.cell(format!("Could not look: {error}"))],
     };

@@ -1,6 +1,8 @@
 //! Parity, probes and signals: each node's, and a pool's together.
 
-use proxyshift_model::{Ended, Mode, Move, NodeRecord, Phase, SignalVerdict, Verification};
+use proxyshift_model::{
+    Ended, Mode, Move, NodeRecord, ParityTally, Phase, ProbeTally, SignalVerdict, Verification,
+};
 use serde::Serialize;
 
 pub const PARITY: &str = "parity";
@@ -37,6 +39,9 @@ pub struct Sample {
     pub grade: Grade,
     pub before: String,
     pub after: String,
+    /// Higher is worse.
+    #[serde(skip)]
+    figure: Option<f64>,
 }
 
 /// One measure across a pool.
@@ -52,11 +57,12 @@ pub struct Measure {
 
 impl Sample {
     pub fn has_failed_probes(&self) -> bool {
-        self.name == PROBES && count(&self.after, "failed") > Some(0)
+        self.name == PROBES && self.figure > Some(0.0)
     }
 
     fn new(name: &str, grade: Grade, before: &str, after: &str) -> Sample {
-        Sample { name: name.to_owned(), grade, before: before.to_owned(), after: after.to_owned() }
+        let figure = after.split([' ', '/']).find_map(|word| word.parse().ok());
+        Sample { name: name.to_owned(), grade, before: before.to_owned(), after: after.to_owned(), figure }
     }
 
     /// Empty for a node that neither is in mode `to` nor has tried to get there.
@@ -98,16 +104,8 @@ impl Sample {
         samples
     }
 
-    /// Higher is worse.
     fn rank(&self) -> (Grade, f64) {
-        let mut numbers = self.after.split([' ', '/']).filter_map(|word| word.parse::<f64>().ok());
-        let (first, second) = (numbers.next(), numbers.next());
-        let figure = match &*self.name {
-            PARITY => second.zip(first).map(|(all, identical)| all - identical),
-            PROBES => second,
-            _ => first,
-        };
-        (self.grade, figure.unwrap_or(-1.0))
+        (self.grade, self.figure.unwrap_or(-1.0))
     }
 }
 
@@ -120,33 +118,31 @@ fn read_by(verified: &Verification, signal: &str) -> Option<String> {
     }
 }
 
-/// The number before `what` in a list such as `9 passed, 1 failed`.
-fn count(list: &str, what: &str) -> Option<usize> {
-    list.split(", ").find_map(|part| part.strip_suffix(what)?.trim().parse().ok())
-}
-
 fn parity(moved: Option<&Move>) -> Sample {
-    let text = moved.and_then(|moved| moved.parity.as_deref()).unwrap_or("not compared");
-    let grade = match text.contains(" frontends identical") {
-        _ if count(text, "wrong").is_some() => Grade::Failed,
-        true if !text.starts_with("0 of 0 ") && !text.contains("no API") => Grade::Passed,
+    let text = moved.and_then(|moved| moved.parity.as_deref());
+    let tally = text.and_then(ParityTally::read);
+    let grade = match tally {
+        Some(ParityTally { wrong: 1.., .. }) => Grade::Failed,
+        Some(ParityTally { frontends: 1.., unconfirmed: 0, .. }) => Grade::Passed,
         _ => Grade::NoData,
     };
-    Sample::new(PARITY, grade, "", text)
+    let figure = tally.map(|tally| tally.frontends.saturating_sub(tally.identical) as f64);
+    Sample { figure, ..Sample::new(PARITY, grade, "", text.unwrap_or("not compared")) }
 }
 
 /// Those of a later verify stand in where the move ran none.
 fn probes(moved: Option<&Move>, verified: Option<&str>) -> Sample {
-    let ran = |tally: &&str| ["passed", "failed"].iter().any(|what| count(tally, what) > Some(0));
-    let before = moved.and_then(|moved| moved.probes_before.as_deref()).filter(ran);
-    let after = moved.and_then(|moved| moved.probes_after.as_deref()).filter(ran).or(verified.filter(ran));
-    let failed = |tally: Option<&str>| tally.and_then(|tally| count(tally, "failed")).unwrap_or(0);
-    let grade = match failed(after) {
-        0 if after.is_some() => Grade::Passed,
-        now if now > failed(before) => Grade::Failed,
+    let ran = |text: Option<&str>| text.map(ProbeTally::read).filter(|tally| tally.has_run());
+    let before = ran(moved.and_then(|moved| moved.probes_before.as_deref()));
+    let after = ran(moved.and_then(|moved| moved.probes_after.as_deref())).or(ran(verified));
+    let failed = after.map(|tally| tally.failed);
+    let grade = match failed {
+        Some(0) => Grade::Passed,
+        Some(now) if now > before.unwrap_or_default().failed => Grade::Failed,
         _ => Grade::NoData,
     };
-    Sample::new(PROBES, grade, before.unwrap_or("no probes"), after.unwrap_or("no probes"))
+    let [before, after] = [before, after].map(|tally| tally.map_or("no probes".into(), |it| it.to_string()));
+    Sample { figure: failed.map(|failed| failed as f64), ..Sample::new(PROBES, grade, &before, &after) }
 }
 
 impl Measure {

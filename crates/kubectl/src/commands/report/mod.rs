@@ -44,14 +44,13 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
         print(format, || json!(review), || compose::document(&review, all_nodes));
         return Ok(Exit::Done);
     }
-    let named = async |each: Connection| {
-        (each.context_name(), read(&each, args).await.map_err(|error| error.to_string()))
-    };
+    let named = async |each: Connection| (each.context_name(), read(&each, args).await);
     let all = args.contexts.read(connection, named).await?;
-    let data = |(name, review): &(String, Result<Review, String>)| {
-        review
-            .as_ref()
-            .map_or_else(|error| json!({ "context": name, "error": error }), |review| json!(review))
+    let data = |(name, review): &(String, Result<Review, Error>)| {
+        review.as_ref().map_or_else(
+            |error| json!({ "context": name, "error": error.to_string() }),
+            |review| json!(review),
+        )
     };
     let verdict = Verdict::of_all(all.iter().map(|(_, review)| review));
     print(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use proxyshift_cluster::Split;
+use proxyshift_cluster::{Error, Split};
 use proxyshift_model::{HistoryEntry, Mode, counted};
 use proxyshift_rollout::{Node, some_of};
 use serde::Serialize;
@@ -202,7 +202,7 @@ fn conclude(pools: &[PoolReview], to: Mode, split: &Split) -> (Verdict, String) 
 
 impl Verdict {
     /// A cluster that could not be read is not done.
-    pub fn of_all<'a>(reviews: impl Iterator<Item = &'a Result<Review, String>>) -> Verdict {
+    pub fn of_all<'a>(reviews: impl Iterator<Item = &'a Result<Review, Error>>) -> Verdict {
         reviews
             .map(|review| review.as_ref().map_or(Verdict::Incomplete, |review| review.verdict))
             .min()

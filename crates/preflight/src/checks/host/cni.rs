@@ -7,7 +7,7 @@ use crate::{Facts, facts::host::cni::Network};
 
 /// The part of `foreign-references` that lies in the CNI configuration.
 pub(in crate::checks) fn references(facts: &Facts) -> Vec<Finding> {
-    let judge = |network: &Result<Network, String>| match network {
+    let judge = |network: &crate::facts::host::Read<Network>| match network {
         Ok(network) => reference(network, facts.target),
         Err(problem) => Some(Finding::unknown(problem)),
     };

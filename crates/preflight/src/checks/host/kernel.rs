@@ -13,7 +13,7 @@ pub(super) fn check(facts: &Facts) -> Finding {
     }
     let name = match &facts.host.kernel {
         Ok(name) => printable(name),
-        Err(problem) => return Finding::unknown(problem),
+        Err(problem) => return Finding::unknown(problem.to_string()),
     };
     match Release::parse(&name) {
         None => Finding::unknown(format!("the kernel's release, \"{name}\", is not a version")),

@@ -107,6 +107,6 @@ mod tests {
             Severity::Warn
         );
         assert_eq!(judged(Ok(Trial::default())).status, Severity::Pass);
-        assert_eq!(judged(Err("not permitted".into())).status, Severity::Unknown);
+        assert_eq!(judged(Err(proxyshift_kernel::Error::Malformed("an answer"))).status, Severity::Unknown);
     }
 }

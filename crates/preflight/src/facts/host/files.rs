@@ -8,19 +8,19 @@ use std::{
 };
 
 use proxyshift_kube_proxy::ProcessView;
-use proxyshift_model::{clipped, first_document, printable};
+use proxyshift_model::{clipped, first_document};
 use serde_json::Value;
 
-use super::Read;
+use super::{Read, Unreadable};
 
 const MOST_ENTRIES: usize = 1000;
 /// The saved rules of 10,000 Services take 30 MB.
 const LARGEST_DUMP: u64 = 256 << 20;
 const LONGEST_LINE: u64 = 64 << 10;
 
-pub(super) fn unreadable(path: &Path, cause: impl Display) -> String {
+pub(super) fn unreadable(path: &Path, cause: impl Display) -> Unreadable {
     let cause = clipped(cause.to_string().lines().next().unwrap_or_default(), 200);
-    format!("cannot read {}: {}", printable(&path.to_string_lossy()), printable(&cause))
+    Unreadable::File { path: path.to_owned(), cause }
 }
 
 fn if_present<T>(path: &Path, result: io::Result<T>) -> Read<Option<T>> {

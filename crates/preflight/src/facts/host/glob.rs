@@ -9,7 +9,7 @@ use super::{Read, files};
 /// So many files are followed from one configuration.
 pub(super) const MOST_FILES: usize = 200;
 
-pub(super) fn too_many(path: &Path) -> String {
+pub(super) fn too_many(path: &Path) -> super::Unreadable {
     files::unreadable(path, format!("more than {MOST_FILES} files are included"))
 }
 

@@ -21,7 +21,7 @@ pub(crate) enum Manifest {
     /// The kubelet logs it and goes on.
     Other,
     /// Why it could not be told.
-    Unread(String),
+    Unread(super::Unreadable),
 }
 
 /// The command line of the kubelet in our network namespace; empty if there is none.
@@ -139,7 +139,7 @@ mod tests {
         {
             let root = root_with(&[("var/lib/kubelet/config.yaml", &format!("{key}: /usual"))]);
             let problem = configured_path(&ProcessView::of_root(root.path()).unwrap(), &[]).unwrap_err();
-            assert!(problem.contains(&format!("ignores \"{shown}\"")), "{problem}");
+            assert!(problem.to_string().contains(&format!("ignores \"{shown}\"")), "{problem}");
         }
     }
 }

@@ -21,16 +21,35 @@ use std::{
 use ipnet::IpNet;
 use proxyshift_kernel::features::kernel_release;
 use proxyshift_kube_proxy::ProcessView;
-use proxyshift_model::{Mode, Observation};
+use proxyshift_model::{Mode, Observation, printable};
 
 use self::programs::{Nft, Surroundings};
 
-/// The error is a sentence that names what could not be read.
-pub(crate) type Read<T> = Result<T, String>;
+pub(crate) type Read<T> = Result<T, Unreadable>;
+
+/// Why a fact is missing.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error("cannot read {}: {}", printable(&path.to_string_lossy()), printable(cause))]
+    File { path: PathBuf, cause: String },
+    #[error("{0}")]
+    Proxy(String),
+    #[error("kube-proxy's process cannot be seen")]
+    ProxyProcess,
+    #[error("cannot see kube-proxy's files: {0}")]
+    ProxyFiles(String),
+}
+
+/// For a finding's text.
+impl From<&Unreadable> for String {
+    fn from(problem: &Unreadable) -> String {
+        problem.to_string()
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct HostFacts {
-    pub kernel: Read<String>,
+    pub kernel: Result<String, proxyshift_kernel::Error>,
     /// `None` when no kube-proxy runs.
     pub surroundings: Option<Read<Surroundings>>,
     pub nft: Nft,
@@ -56,7 +75,7 @@ pub(crate) struct HostFacts {
 impl Default for HostFacts {
     fn default() -> HostFacts {
         HostFacts {
-            kernel: kernel_release().map_err(|error| error.to_string()),
+            kernel: kernel_release(),
             surroundings: None,
             nft: Nft::Absent,
             static_pods: Vec::new(),
@@ -112,7 +131,7 @@ impl HostFacts {
             Err(error) => {
                 let problem = files::unreadable(host_root, error);
                 HostFacts {
-                    nft: Nft::Untried(problem.clone()),
+                    nft: Nft::Untried(problem.to_string()),
                     static_pods: vec![Err(problem.clone())],
                     networks: vec![Err(problem.clone())],
                     failover_addresses: Err(problem.clone()),

@@ -13,7 +13,7 @@ use proxyshift_kernel::confined;
 use proxyshift_kube_proxy::ProcessView;
 use proxyshift_model::{Observation, clipped, printable};
 
-use super::{Read, files};
+use super::{Read, Unreadable, files};
 
 pub(crate) const SKIP_KERNEL_CHECK: &str = "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK";
 const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -47,14 +47,12 @@ impl Surroundings {
     pub(super) fn read(observation: &Observation, uses_nft: bool) -> Option<Read<Surroundings>> {
         let process = match observation {
             Observation::Absent => return None,
-            Observation::Unknown(reason) => Err(reason.clone()),
-            Observation::Running(proxy) => {
-                proxy.process.as_ref().ok_or("kube-proxy's process cannot be seen".to_owned())
-            }
+            Observation::Unknown(reason) => Err(Unreadable::Proxy(reason.clone())),
+            Observation::Running(proxy) => proxy.process.as_ref().ok_or(Unreadable::ProxyProcess),
         };
         Some(process.and_then(|process| {
-            let view = ProcessView::open(process)
-                .map_err(|error| format!("cannot see kube-proxy's files: {error}"))?;
+            let view =
+                ProcessView::open(process).map_err(|error| Unreadable::ProxyFiles(error.to_string()))?;
             Ok(Surroundings {
                 nft: view.which("nft").filter(|_| uses_nft).map_or(Nft::Absent, |path| Nft::ask(&view, path)),
                 lacks: LOOKED_FOR.into_iter().filter(|program| view.which(program).is_none()).collect(),

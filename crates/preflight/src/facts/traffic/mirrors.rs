@@ -65,7 +65,7 @@ pub(super) fn on_loopback(host: &ProcessView) -> (Vec<Mirror>, Vec<String>) {
                 let found = places(&document).into_iter().filter_map(loopback);
                 mirrors.extend(found.map(|(host, port)| Mirror { file: file.clone(), host, port }));
             }
-            Ok(Err(problem)) => note(&file, problem),
+            Ok(Err(problem)) => note(&file, problem.to_string()),
             Err(error) if is_missing(&error) => {}
             Err(error) => note(&file, error.to_string()),
         }
@@ -75,11 +75,18 @@ pub(super) fn on_loopback(host: &ProcessView) -> (Vec<Mirror>, Vec<String>) {
     (mirrors, problems)
 }
 
-fn parse(file: &Path, bytes: &[u8]) -> Result<Value, String> {
-    if file.extension().is_some_and(|ending| ending == "json" || ending == "yaml") {
-        first_document(bytes).map(Option::unwrap_or_default).map_err(|error| error.to_string())
-    } else {
-        toml::from_slice(bytes).map_err(|error: toml::de::Error| error.message().to_owned())
+#[derive(Debug, thiserror::Error)]
+enum Malformed {
+    #[error(transparent)]
+    Yaml(#[from] proxyshift_model::SyntaxError),
+    #[error("{}", .0.message())]
+    Toml(#[from] toml::de::Error),
+}
+
+fn parse(file: &Path, bytes: &[u8]) -> Result<Value, Malformed> {
+    match file.extension().is_some_and(|ending| ending == "json" || ending == "yaml") {
+        true => Ok(first_document(bytes)?.unwrap_or_default()),
+        false => Ok(toml::from_slice(bytes)?),
     }
 }
 

@@ -207,7 +207,9 @@ mod tests {
             ];
             assert_eq!(found(&files, "").unwrap(), expected, "{text}");
         }
-        assert!(found(&[(MAIN, "include *.conf")], "").unwrap_err().contains("more than 200 files"));
+        assert!(
+            found(&[(MAIN, "include *.conf")], "").unwrap_err().to_string().contains("more than 200 files")
+        );
     }
 
     #[test]
