@@ -268,6 +268,8 @@ fn log_observation(observation: &Observation) {
 
 #[cfg(test)]
 mod tests {
+    use proxyshift_model::{Form, ProxyProcess, SyncState};
+
     use super::*;
 
     /// The scans of one simulated day of one-second ticks, and their share of a core.
@@ -292,6 +294,37 @@ mod tests {
             assert!((0.003..0.015).contains(&busy), "{cost:?}: {busy}");
             assert!(quiet < 0.00042 && quiet_scans >= 23, "{cost:?}: {quiet}");
             assert!(day(cost, &IDLE, false).1 < 0.00009 && day(cost, &IDLE, true).1 == busy, "{cost:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_node_on_which_nothing_is_awaited_is_idle() {
+        let (start, synced) = (Instant::now(), SyncState::Shared { last: Some(jiff::Timestamp::UNIX_EPOCH) });
+        let (now, effort) = (start + 2 * IDLE_AFTER, Effort { ended: start, cost: Duration::ZERO });
+        let look = |sync, process| {
+            let proxy = KubeProxy { process, ..KubeProxy::new(Mode::Iptables, sync) };
+            Some((effort, Observation::Running(Box::new(proxy))))
+        };
+        let scan = |is_blocked| Some(Scan { effort, fingerprint: 0, proxy: ProxyState::Absent, is_blocked });
+        let process = ProxyProcess { pid: 1, start_ticks: 0, form: Form::Pod, program: String::new() };
+        let idle = || Monitor {
+            fingerprint: Some((0, start)),
+            look: look(synced.clone(), Some(process.clone())),
+            scan: scan(false),
+            ..Monitor::default()
+        };
+        assert_eq!(idle().pace(now).tick, IDLE.tick);
+        for (why, monitor) in [
+            ("changed", Monitor { fingerprint: Some((0, now)), ..idle() }),
+            ("stirred", Monitor { stirred: Some(now), ..idle() }),
+            ("blocked", Monitor { scan: scan(true), ..idle() }),
+            (
+                "unsynced",
+                Monitor { look: look(SyncState::Shared { last: None }, Some(process.clone())), ..idle() },
+            ),
+            ("unseen", Monitor { look: look(synced.clone(), None), ..idle() }),
+        ] {
+            assert_eq!(monitor.pace(now).tick, QUIET.tick, "{why}");
         }
     }
 
