@@ -129,7 +129,7 @@ fn remove_from_legacy(table: &TableId, edit: &TableEdit<'_>, backup: &Backup) ->
         };
         chain.legacy_text.values().filter(is_planned).for_each(|text| script.delete(&chain.name, text));
     }
-    edit.chains.iter().for_each(|chain| script.delete_chain(chain));
+    script.delete_chains(&edit.chains);
     Ok(script.commit()?)
 }
 

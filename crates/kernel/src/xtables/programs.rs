@@ -90,8 +90,12 @@ impl<'a> Script<'a> {
         self.line(format!(":{chain} - [0:0]"));
     }
 
-    pub fn delete_chain(&mut self, chain: &str) {
-        self.line(format!("-X {chain}"));
+    /// `chains` are sorted. The program builds its index of names anew each time that some 40 neighbouring
+    /// ones have gone, so they are thinned out evenly: one after the other, the time would be quadratic.
+    pub fn delete_chains(&mut self, chains: &[&str]) {
+        let mut spread = Vec::from_iter(chains.iter().enumerate());
+        spread.sort_by_key(|(position, _)| position.reverse_bits());
+        spread.into_iter().for_each(|(_, chain)| self.line(format!("-X {chain}")));
     }
 
     pub fn append(&mut self, chain: &str, rule: &str) {
