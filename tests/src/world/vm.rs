@@ -27,8 +27,11 @@ pub fn boot(outer: &Host, Hardware { links, cores, gibibytes }: Hardware) -> Res
     outer.ip(&(taps + "addr add 192.168.70.1/24 dev tap0\nlink set tap0 up\n"));
 
     let dir = outer.dir().display();
+    // With room for one core only, QEMU 7 leaves out the guest's memory barriers, and a busy network card stalls.
+    let sockets = cores.max(2);
     let options = format!(
-        "qemu-system-x86_64 -accel tcg -cpu Westmere -smp {cores} -m {gibibytes}G -nodefaults -display none -serial stdio
+        "qemu-system-x86_64 -accel tcg -cpu Westmere -smp {cores},maxcpus={sockets} -m {gibibytes}G
+         -nodefaults -display none -serial stdio
          -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
          -virtfs local,path={dir},mount_tag=lab,security_model=none"
     );
@@ -44,7 +47,7 @@ pub fn boot(outer: &Host, Hardware { links, cores, gibibytes }: Hardware) -> Res
     // program keeps its addresses, so QEMU translates it once and not at every start.
     let cmdline = format!(
         "console=ttyS0 quiet mitigations=off no_timer_check cryptomgr.notests init_on_alloc=0 \
-         norandmaps sysctl.net.ipv6.conf.default.accept_dad=0 lab={dir}"
+         norandmaps nr_cpus={cores} sysctl.net.ipv6.conf.default.accept_dad=0 lab={dir}"
     );
     let (image, initramfs) = (kernel.image.to_string_lossy(), kernel.initramfs.to_string_lossy());
     let boot = ["-kernel", &image, "-initrd", &initramfs, "-append", &cmdline];
