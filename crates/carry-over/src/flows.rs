@@ -5,7 +5,7 @@
 //! real servers, create each entry again with its binding once IPVS has let go, and release.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     thread,
     time::{Duration, Instant},
 };
@@ -22,7 +22,11 @@ use proxyshift_standby::Routes;
 use proxyshift_state::{Document, StateDir};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, hold::Hold, rounds::Round};
+use crate::{
+    Error,
+    hold::{Ends, Hold},
+    rounds::Round,
+};
 
 const FILE: &str = "handover.flows";
 /// So many are held together. One real server's flows cannot be split: IPVS drops them all at once.
@@ -32,6 +36,9 @@ const FLOWS_PER_ROUND: usize = 50_000;
 /// With no progress for so long, IPVS no longer owns the entries that remain.
 const PATIENCE: Duration = Duration::from_millis(300);
 const POLL: Duration = Duration::from_millis(10);
+/// conntrack's numbers for TCP's states.
+const ESTABLISHED: u8 = 3;
+const TIME_WAIT: u8 = 7;
 
 /// The real servers that are being deleted, and their flows.
 #[derive(Debug, Serialize, Deserialize)]
@@ -104,10 +111,14 @@ fn transfer(state: &StateDir, batch: FlowBatch, resumed: bool, carried: &mut Car
     let FlowBatch { servers, mut flows, .. } = batch;
     let (mut start, has_udp) = (Instant::now(), flows.iter().any(|flow| flow.protocol == Protocol::Udp));
     let moved = || {
-        // All that can be is done before the packets stop. UDP has no state to change meanwhile.
-        refresh(&mut table, &mut flows, resumed, |flow| flow.protocol == Protocol::Udp)?;
-        start = hold.begin(&flows, resumed)?;
-        refresh(&mut table, &mut flows, resumed, |flow| flow.protocol != Protocol::Udp)?;
+        // All that can be is done before the packets stop.
+        if !resumed {
+            hold.prepare(&flows)?;
+        }
+        refresh(&mut table, &mut flows, resumed, |_| true)?;
+        start = hold.begin(&flows)?;
+        let changed = hold.changed()?;
+        refresh(&mut table, &mut flows, resumed, |flow| may_be_stale(flow, changed.as_ref()))?;
         ipvs.delete_real_servers(&servers)?;
         let progress = wait_for_most(&mut table, &flows)?;
         recreate(&mut table, flows, progress, carried)
@@ -123,12 +134,23 @@ fn transfer(state: &StateDir, batch: FlowBatch, resumed: bool, carried: &mut Car
     Ok(state.remove(FILE)?)
 }
 
+/// UDP has no state, and only a SYN, a FIN or a reset takes TCP out of its two lasting ones.
+fn may_be_stale(flow: &Flow, changed: Option<&HashSet<Ends>>) -> bool {
+    match (flow.protocol, flow.tcp_state, changed) {
+        (Protocol::Udp, ..) => false,
+        (Protocol::Tcp, Some(ESTABLISHED | TIME_WAIT), Some(changed)) => [flow.original, flow.reply]
+            .iter()
+            .any(|tuple| changed.contains(&(tuple.source, tuple.destination))),
+        _ => true,
+    }
+}
+
 /// Handshakes may have ended since the listing. After a crash, a missing entry was IPVS's doing.
 fn refresh(
     table: &mut Table,
     flows: &mut Vec<Flow>,
     resumed: bool,
-    which: fn(&Flow) -> bool,
+    which: impl Fn(&Flow) -> bool,
 ) -> Result<(), Error> {
     let mut outcome = Ok(());
     flows.retain_mut(|flow| {

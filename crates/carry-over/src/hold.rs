@@ -1,6 +1,8 @@
 //! Holds packets while their flows have no conntrack entry.
 
 use std::{
+    collections::HashSet,
+    net::SocketAddr,
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
     time::{Duration, Instant},
@@ -8,9 +10,9 @@ use std::{
 
 use proxyshift_kernel::{
     conntrack::Flow,
-    nftables::{Batch, Connection, Key, SetSpec},
+    nftables::{Batch, Connection, Key, KeyReader, SetSpec},
     queue::Queue,
-    ruleset::{Action, Base, ChainKind, Element, Field, Hook, Lookup, Rule, TableId, Test, Value},
+    ruleset::{Action, Base, ChainKind, Effect, Element, Field, Hook, Lookup, Rule, TableId, Test, Value},
 };
 use proxyshift_model::{Backend, Family, Protocol};
 
@@ -26,6 +28,7 @@ const LONGEST_FOR_CONNECTIONS: Duration = Duration::from_secs(20 * 60);
 /// For a packet that has met the rule, and is not in the queue yet.
 const IN_FLIGHT: Duration = Duration::from_millis(2);
 const HOOKS: [Hook; 2] = [Hook::Prerouting, Hook::Output];
+const FIN_SYN_RST: u8 = 0b111;
 
 static HOLDING: Mutex<()> = Mutex::new(());
 
@@ -70,6 +73,19 @@ fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
     }
 }
 
+fn lookup(set: &str) -> Lookup {
+    Lookup { set: set.into(), key: TUPLE.to_vec() }
+}
+
+fn ends(family: Family, key: &[u8]) -> Option<Ends> {
+    let mut key = KeyReader(key);
+    let (source, destination, _) = (key.address(family)?, key.address(family)?, key.protocol()?);
+    Some(((source, key.port()?).into(), (destination, key.port()?).into()))
+}
+
+/// A packet's source and destination.
+pub(crate) type Ends = (SocketAddr, SocketAddr);
+
 /// The packets of some flows, in both directions.
 pub(crate) struct Hold {
     /// It stays open, because closing one waits until the kernel has freed the set.
@@ -77,6 +93,7 @@ pub(crate) struct Hold {
     /// Without one the packets are dropped, and only TCP's senders repeat them.
     queue: Option<Queue>,
     families: Vec<Family>,
+    is_prepared: bool,
     _permit: MutexGuard<'static, ()>,
 }
 
@@ -86,32 +103,62 @@ impl Hold {
             nftables: Connection::open()?,
             queue: Queue::open().ok(),
             families: Vec::new(),
+            is_prepared: false,
             _permit: permit(),
         })
     }
 
-    /// Gives the moment at which the packets stopped.
-    pub fn begin(&mut self, flows: &[Flow], is_resumed: bool) -> Result<Instant, Error> {
-        // A crashed run's hold may still be in force, and is replaced in one transaction.
-        if !is_resumed {
-            let mut batch = Batch::default();
-            add_tuples(&mut batch, flows);
-            self.nftables.commit(&mut batch.seal(), None)?;
+    /// Does the slow part while the packets still flow, and from now on notes each TCP connection that
+    /// opens or closes. It would end a crashed run's hold.
+    pub fn prepare(&mut self, flows: &[Flow]) -> Result<(), Error> {
+        let mut batch = Batch::default();
+        add_tuples(&mut batch, flows);
+        let rule = [Rule { effects: vec![Effect::Note(lookup("changed"))], ..Rule::default() }
+            .when(Test::Protocol(Protocol::Tcp.number()))
+            .unless(Test::TcpFlags { value: 0, mask: FIN_SYN_RST })
+            .when(Test::InSet(lookup("flows")))];
+        for family in families(flows) {
+            let (mut table, timeout) = (batch.edit_table(family, HOLD_TABLE), Some(LONGEST_FOR_CONNECTIONS));
+            table.set("changed", SetSpec { key: &TUPLE, timeout, dynamic: true, ..SetSpec::default() });
+            for hook in HOOKS {
+                let base = Base::new(ChainKind::Filter, hook, HOLD_PRIORITY - 1);
+                table.chain(&format!("note-{hook}"), Some(base), &rule)?;
+            }
         }
+        self.nftables.commit(&mut batch.seal(), None)?;
+        self.is_prepared = true;
+        Ok(())
+    }
+
+    /// The connections that were noted. `None` if any may have changed.
+    pub fn changed(&mut self) -> Result<Option<HashSet<Ends>>, Error> {
+        if !self.is_prepared {
+            return Ok(None);
+        }
+        let mut changed = HashSet::new();
+        for &family in &self.families {
+            let noted = self.nftables.elements(&TableId::new(Backend::Nft, family, HOLD_TABLE), "changed")?;
+            changed.extend(noted.iter().filter_map(|element| ends(family, &element.key)));
+        }
+        Ok(self.nftables.is_settled().then_some(changed))
+    }
+
+    /// Gives the moment at which the packets stopped.
+    pub fn begin(&mut self, flows: &[Flow]) -> Result<Instant, Error> {
         let (start, mut batch) = (Instant::now(), Batch::default());
-        if is_resumed {
+        // A crashed run's hold may still be in force, and is replaced in one transaction.
+        if !self.is_prepared {
             add_tuples(&mut batch, flows);
         }
         let action = self.queue.as_ref().map_or(Action::Drop, |queue| Action::Queue(queue.number));
-        let rule =
-            [Rule::doing(action).when(Test::InSet(Lookup { set: "flows".into(), key: TUPLE.to_vec() }))];
+        let rule = [Rule::doing(action).when(Test::InSet(lookup("flows")))];
         for (family, hook) in families(flows).flat_map(|family| HOOKS.map(|hook| (family, hook))) {
             let base = Base::new(ChainKind::Filter, hook, HOLD_PRIORITY);
             batch.edit_table(family, HOLD_TABLE).chain(&hook.to_string(), Some(base), &rule)?;
         }
         match self.nftables.commit(&mut batch.seal(), None) {
             // The kernel has queues, but no rule for them.
-            Err(_) if self.queue.take().is_some() => return self.begin(flows, true),
+            Err(_) if self.queue.take().is_some() => return self.begin(flows),
             committed => committed?,
         }
         self.families = families(flows).collect();

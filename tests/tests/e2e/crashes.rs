@@ -199,14 +199,13 @@ fn quiet_proxy(mode: &str) -> Proxy {
 }
 
 /// As much as an emulated node can bear.
-fn light_traffic(lab: &Lab) -> RunningTraffic {
+fn light_traffic(lab: &Lab, silence: Duration) -> RunningTraffic {
     lab.client.traffic(Traffic {
         new_per_second: 1,
         busy: 2,
         idle: 2,
         deadline: PATIENCE,
-        // After a crash, held connections wait for the next process, and then for TCP's next try.
-        silence: Duration::from_secs(300),
+        silence,
         ..Traffic::probe()
     })
 }
@@ -225,11 +224,44 @@ fn long_a_killed_move_from_or_to_ipvs_is_finished_or_undone() {
     lab.start_proxy(quiet_proxy("ipvs"));
     let mut shuttle = Shuttle::learn(&lab, quiet_proxy("ipvs"), "ipvs", false);
     while shuttle.has_points_left() {
-        let traffic = light_traffic(&lab);
+        let traffic = light_traffic(&lab, Traffic::probe().silence);
         shuttle.crash_next();
         assert_kept_connections(traffic);
     }
     shuttle.assert_killed_in_every_step();
+}
+
+/// Its entry has been read by then, and must not come back as established.
+#[test]
+#[ignore = "needs root"]
+fn a_connection_that_closes_just_before_it_leaves_ipvs_stays_closed() {
+    let (lab, arm) = (Lab::with_ipvs(), "migrate --timeout 1ms");
+    lab.api.create([Service::probe()]);
+    lab.start_proxy(quiet_proxy("ipvs"));
+    let open = || {
+        let client =
+            lab.client.spawn("exec bash -c 'exec 3<>/dev/tcp/10.96.0.100/80; echo open; exec sleep 999'");
+        eventually("the connection is open", || !client.stdout().is_empty());
+        client
+    };
+    let established = || {
+        ["conntrack -L -p tcp -d 10.96.0.100", "cat /proc/net/ip_vs_conn"]
+            .map(|list| lab.sh(list).matches("ESTABLISHED").count())
+    };
+    let first = open();
+    let points = lab.crash_points(arm);
+    let hold = &points[points.iter().position(|point| point.contains("real server")).unwrap() - 1];
+    first.kill();
+    lab.sh("conntrack -F");
+
+    let (_staying, closing) = (open(), open());
+    assert_eq!(established(), [2, 2]);
+    let arming = lab.env("PROXYSHIFT_TERMINATE_AT", hold).spawn_proxyshift(arm);
+    eventually("it pauses before the hold", || arming.stderr().contains(hold));
+    closing.kill();
+    arming.wait();
+    lab.proxyshift("abort").success();
+    assert_eq!(established(), [1, 0]);
 }
 
 #[test]
@@ -244,7 +276,7 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
     let points = match is_long() {
         false => vec![CARRYING.to_owned()],
         true => {
-            let _flows = light_traffic(&lab);
+            let _flows = light_traffic(&lab, Traffic::probe().silence);
             let mut all = lab.crash_points(arm);
             all.truncate(all.iter().rposition(|point| point.contains("handover.flows")).unwrap() + 1);
             // The rehearsal changes only its twins, and is killed at every point outside the VM.
@@ -252,7 +284,8 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
         }
     };
     for point in points {
-        let traffic = light_traffic(&lab);
+        // Held connections wait for the next process, and then for TCP's next try.
+        let traffic = light_traffic(&lab, Duration::from_secs(300));
         assert!(lab.kill_at(&point, arm));
         if point == CARRYING {
             // The guard has died at the same point.
