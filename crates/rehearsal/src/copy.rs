@@ -9,8 +9,9 @@ use std::{
 use ipnet::IpNet;
 use proxyshift_dataplane::{Assessment, Object, Owned, Plane, WithRoutes, catalogue, routes};
 use proxyshift_kernel::{
-    Pruning, Snapshot, conntrack,
+    Pruning, Snapshot, Source, conntrack,
     ipvs::Listener,
+    memory,
     ruleset::TableId,
     twin::{Image, Network},
 };
@@ -188,6 +189,11 @@ impl<'a> Copy<'a> {
         let (frontends, health_checks) = (all.routes().count(), all.health_checks);
         drop((all.maps, std::mem::take(&mut assessment.owned)));
         let gaps = gaps(&assessment.snapshot, &network);
+        // The image fetches each legacy table again, and a large one should not be in memory twice.
+        if let Source::Present(tables) = &mut assessment.snapshot.legacy {
+            tables.iter_mut().for_each(|table| table.chains.clear());
+            memory::release_unused();
+        }
         let image = Image::read(network, &assessment.snapshot, &sampled)?;
         drop(assessment);
 
