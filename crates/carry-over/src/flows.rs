@@ -39,6 +39,8 @@ const POLL: Duration = Duration::from_millis(10);
 /// conntrack's numbers for TCP's states.
 const ESTABLISHED: u8 = 3;
 const TIME_WAIT: u8 = 7;
+/// In seconds. An entry has only minutes while data is unacknowledged, and any packet may give it days again.
+const SHORT_TIMEOUT: u32 = 3600;
 
 /// The real servers that are being deleted, and their flows.
 #[derive(Debug, Serialize, Deserialize)]
@@ -136,13 +138,13 @@ fn transfer(state: &StateDir, batch: FlowBatch, resumed: bool, carried: &mut Car
 
 /// UDP has no state, and only a SYN, a FIN or a reset takes TCP out of its two lasting ones.
 fn may_be_stale(flow: &Flow, changed: Option<&HashSet<Ends>>) -> bool {
-    match (flow.protocol, flow.tcp_state, changed) {
-        (Protocol::Udp, ..) => false,
-        (Protocol::Tcp, Some(ESTABLISHED | TIME_WAIT), Some(changed)) => [flow.original, flow.reply]
-            .iter()
-            .any(|tuple| changed.contains(&(tuple.source, tuple.destination))),
-        _ => true,
-    }
+    let is_lasting = match flow.tcp_state {
+        Some(ESTABLISHED) => flow.timeout > SHORT_TIMEOUT,
+        state => state == Some(TIME_WAIT),
+    };
+    let ends = [flow.original, flow.reply].map(|tuple| (tuple.source, tuple.destination));
+    let is_quiet = changed.is_some_and(|changed| !ends.iter().any(|ends| changed.contains(ends)));
+    flow.protocol != Protocol::Udp && !(is_lasting && is_quiet)
 }
 
 /// Handshakes may have ended since the listing. After a crash, a missing entry was IPVS's doing.
@@ -222,4 +224,44 @@ fn recreate(
         pending = waiting;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proxyshift_kernel::conntrack::Tuple;
+
+    use super::*;
+
+    #[test]
+    fn only_a_flow_that_cannot_have_changed_is_spared_a_second_reading() {
+        let [client, service, pod] =
+            ["10.0.0.1:5000", "10.96.0.1:80", "10.1.0.1:8080"].map(|text| text.parse().unwrap());
+        let flow = |protocol, tcp_state, timeout| Flow {
+            protocol,
+            original: Tuple { source: client, destination: service, zone: 0 },
+            reply: Tuple { source: pod, destination: client, zone: 0 },
+            status: 0,
+            zone: 0,
+            id: 0,
+            timeout,
+            mark: 0,
+            labels: Vec::new(),
+            tcp_state,
+            sctp_state: None,
+        };
+        let (tcp, open) = (|state, timeout| flow(Protocol::Tcp, Some(state), timeout), (ESTABLISHED, 86_400));
+        for (why, flow, noted, expected) in [
+            ("open", tcp(open.0, open.1), Some(vec![(service, pod)]), false),
+            ("closed long ago", tcp(TIME_WAIT, 60), Some(vec![]), false),
+            ("UDP", flow(Protocol::Udp, None, 30), None, false),
+            ("the client closes", tcp(open.0, open.1), Some(vec![(client, service)]), true),
+            ("the pod closes", tcp(open.0, open.1), Some(vec![(pod, client)]), true),
+            ("nothing was noted", tcp(open.0, open.1), None, true),
+            ("unacknowledged data", tcp(ESTABLISHED, 300), Some(vec![]), true),
+            ("a handshake", tcp(2, 60), Some(vec![]), true),
+            ("SCTP", flow(Protocol::Sctp, None, 86_400), Some(vec![]), true),
+        ] {
+            assert_eq!(may_be_stale(&flow, noted.map(HashSet::from_iter).as_ref()), expected, "{why}");
+        }
+    }
 }

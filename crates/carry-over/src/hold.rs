@@ -109,7 +109,7 @@ impl Hold {
     }
 
     /// Does the slow part while the packets still flow, and from now on notes each TCP connection that
-    /// opens or closes. It would end a crashed run's hold.
+    /// opens or closes. Not for a resumed batch: it would end the crashed run's hold.
     pub fn prepare(&mut self, flows: &[Flow]) -> Result<(), Error> {
         let mut batch = Batch::default();
         add_tuples(&mut batch, flows);
@@ -155,6 +155,10 @@ impl Hold {
         for (family, hook) in families(flows).flat_map(|family| HOOKS.map(|hook| (family, hook))) {
             let base = Base::new(ChainKind::Filter, hook, HOLD_PRIORITY);
             batch.edit_table(family, HOLD_TABLE).chain(&hook.to_string(), Some(base), &rule)?;
+            // A set that grows while it is listed can hide an element.
+            if self.is_prepared {
+                batch.flush_chain(&TableId::new(Backend::Nft, family, HOLD_TABLE), &format!("note-{hook}"));
+            }
         }
         match self.nftables.commit(&mut batch.seal(), None) {
             // The kernel has queues, but no rule for them.

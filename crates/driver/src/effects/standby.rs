@@ -9,6 +9,7 @@ use std::{
 use proxyshift_carry_over as carry_over;
 use proxyshift_dataplane::{Assessment, WithRoutes};
 use proxyshift_handover::{Copied, Event, Fact};
+use proxyshift_kernel::memory;
 use proxyshift_model::{Declared, Family, KubeProxy, Mode, counted};
 use proxyshift_standby::{self as standby, Keeper, Options, Routes, Shared};
 use tokio::task::JoinHandle;
@@ -151,6 +152,8 @@ impl Driver<'_> {
     pub(super) fn copy_rules(&mut self, to: Mode) -> Result<Copied, Error> {
         let observation = self.last_observation();
         let proxy = observation.proxy().ok_or(Error::NoKubeProxy)?;
+        // What the rehearsal has freed would otherwise add to this reading's peak.
+        memory::release_unused();
         let mut assessment =
             Assessment::read_within(&WithRoutes, &self.node.host.finder.host_root, &observation, &[]);
         if let Some(problem) = assessment.problems.first() {
