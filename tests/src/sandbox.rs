@@ -76,7 +76,9 @@ impl Sandbox {
     pub(crate) fn start(kernel: Kernel, hardware: Hardware, programs: &[PathBuf]) -> Result<Self> {
         provision::node_tools()?;
         let in_vm = kernel == Kernel::Debian || kernel == Kernel::WithIpvs && !provision::host_has_ipvs();
-        let slot = (in_vm || !programs.is_empty()).then(slot::take).transpose()?;
+        // An emulated cluster that shares the machine is too slow to start a pod.
+        let is_alone = in_vm && hardware.cores > 1;
+        let slot = (in_vm || !programs.is_empty()).then(|| slot::take(is_alone)).transpose()?;
         let world = World::new(slot)?;
         world.add_own_programs(in_vm)?;
         for program in programs {

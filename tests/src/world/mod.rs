@@ -9,7 +9,7 @@ pub mod vm;
 
 use std::{
     env,
-    fs::{self, File, Permissions},
+    fs::{self, Permissions},
     io::{BufRead, BufReader},
     os::unix::{
         fs::{PermissionsExt, symlink},
@@ -18,10 +18,7 @@ use std::{
     },
     path::PathBuf,
     process::{Child, Command, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::atomic::{AtomicUsize, Ordering},
     time::Duration,
 };
 
@@ -43,11 +40,11 @@ pub struct World {
     /// The world lasts as long as this child's standard input is open.
     supervisor: Child,
     names: AtomicUsize,
-    _slot: Option<Arc<File>>,
+    _slot: Option<slot::Slot>,
 }
 
 impl World {
-    pub fn new(slot: Option<Arc<File>>) -> Result<Self> {
+    pub fn new(slot: Option<slot::Slot>) -> Result<Self> {
         let lab = built_program("proxyshift-lab", "PROXYSHIFT_LAB_BIN")?;
         let mut dir = tempfile::Builder::new();
         // Not TMPDIR: the path must fit a socket address and a kernel command line, and lie outside /run.
