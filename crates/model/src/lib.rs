@@ -60,7 +60,7 @@ pub use service_map::{
 pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, SignalVerdict};
 pub use status::{Phase, Stage, Status, keys};
 pub use step::Step;
-pub use tally::{ParityTally, ProbeTally};
+pub use tally::ProbeTally;
 pub use text::{clipped, counted, printable};
 pub use traffic::{Count, Counts, Suspect, Traffic, Witness};
 pub use virtual_server::{Listener, RealServer, VirtualServer};

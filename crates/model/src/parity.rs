@@ -24,7 +24,7 @@ pub struct Parity {
     pub failures: Vec<String>,
     /// The new route of each frontend that was objected to.
     #[serde(skip)]
-    disputed: BTreeMap<Frontend, Option<Route>>,
+    pub(crate) disputed: BTreeMap<Frontend, Option<Route>>,
     /// Those in which the new rules lack a change that the API has had.
     #[serde(skip)]
     pub trailing: BTreeSet<Family>,
@@ -176,12 +176,6 @@ impl Parity {
         self.wrong += 1;
         self.disputed.insert(*frontend, route.cloned());
         note(&mut self.failures, frontend, detail);
-    }
-}
-
-impl std::fmt::Display for Parity {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        crate::ParityTally::of(self).fmt(f)
     }
 }
 

@@ -16,17 +16,6 @@ pub struct ProbeTally {
     pub skipped: usize,
 }
 
-/// `6 of 7 frontends identical, 1 wrong`
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ParityTally {
-    pub frontends: usize,
-    pub identical: usize,
-    pub expected: usize,
-    pub changed_meanwhile: usize,
-    pub unconfirmed: usize,
-    pub wrong: usize,
-}
-
 impl ProbeTally {
     pub fn of(results: &[ProbeResult]) -> ProbeTally {
         let [passed, failed, skipped] = [ProbeStatus::Pass, ProbeStatus::Fail, ProbeStatus::Skipped]
@@ -45,17 +34,21 @@ impl ProbeTally {
     }
 }
 
-impl ParityTally {
-    pub fn of(parity: &Parity) -> ParityTally {
-        let &Parity { frontends, identical, expected, changed_meanwhile, unconfirmed, wrong, .. } = parity;
-        ParityTally { frontends, identical, expected, changed_meanwhile, unconfirmed, wrong }
-    }
-
-    pub fn read(text: &str) -> Option<ParityTally> {
+impl Parity {
+    /// The counts in `6 of 7 frontends identical, 1 wrong`.
+    pub fn read(text: &str) -> Option<Parity> {
         let (identical, frontends) = (text.split_once(" of ")?.0.parse().ok()?, count(text, IDENTICAL)?);
         let [expected, changed_meanwhile, unconfirmed, wrong] =
             DIFFERENCES.map(|what| count(text, what).unwrap_or(0));
-        Some(ParityTally { frontends, identical, expected, changed_meanwhile, unconfirmed, wrong })
+        Some(Parity {
+            frontends,
+            identical,
+            expected,
+            changed_meanwhile,
+            unconfirmed,
+            wrong,
+            ..Parity::default()
+        })
     }
 }
 
@@ -70,7 +63,7 @@ impl fmt::Display for ProbeTally {
     }
 }
 
-impl fmt::Display for ParityTally {
+impl fmt::Display for Parity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of {} {IDENTICAL}", self.identical, self.frontends)?;
         let counts = [self.expected, self.changed_meanwhile, self.unconfirmed, self.wrong];
@@ -87,18 +80,19 @@ mod tests {
     fn the_released_sentences_read_and_write() {
         let text = "5 of 15 frontends identical, 1 differ as the modes do, 2 changed meanwhile, \
             3 changed, with no API to confirm it, 4 wrong";
-        let all = ParityTally {
+        let all = Parity {
             frontends: 15,
             identical: 5,
             expected: 1,
             changed_meanwhile: 2,
             unconfirmed: 3,
             wrong: 4,
+            ..Parity::default()
         };
-        assert_eq!((ParityTally::read(text), &*all.to_string()), (Some(all), text));
-        let same = ParityTally { frontends: 7, identical: 7, ..ParityTally::default() };
-        assert_eq!(ParityTally::read("7 of 7 frontends identical"), Some(same));
-        assert_eq!(ParityTally::read("7 of many frontends identical"), None);
+        assert_eq!((Parity::read(text), &*all.to_string()), (Some(all.clone()), text));
+        let same = Parity { frontends: 7, identical: 7, ..Parity::default() };
+        assert_eq!(Parity::read("7 of 7 frontends identical"), Some(same));
+        assert_eq!(Parity::read("7 of many frontends identical"), None);
 
         let (text, probes) =
             ("9 passed, 1 failed, 2 skipped", ProbeTally { passed: 9, failed: 1, skipped: 2 });

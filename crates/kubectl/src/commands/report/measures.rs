@@ -1,7 +1,7 @@
 //! Parity, probes and signals: each node's, and a pool's together.
 
 use proxyshift_model::{
-    Ended, Mode, Move, NodeRecord, ParityTally, Phase, ProbeTally, SignalVerdict, Verification,
+    Ended, Mode, Move, NodeRecord, Parity, Phase, ProbeTally, SignalVerdict, Verification,
 };
 use serde::Serialize;
 
@@ -120,10 +120,10 @@ fn read_by(verified: &Verification, signal: &str) -> Option<String> {
 
 fn parity(moved: Option<&Move>) -> Sample {
     let text = moved.and_then(|moved| moved.parity.as_deref());
-    let tally = text.and_then(ParityTally::read);
-    let grade = match tally {
-        Some(ParityTally { wrong: 1.., .. }) => Grade::Failed,
-        Some(ParityTally { frontends: 1.., unconfirmed: 0, .. }) => Grade::Passed,
+    let tally = text.and_then(Parity::read);
+    let grade = match &tally {
+        Some(Parity { wrong: 1.., .. }) => Grade::Failed,
+        Some(Parity { frontends: 1.., unconfirmed: 0, .. }) => Grade::Passed,
         _ => Grade::NoData,
     };
     let figure = tally.map(|tally| tally.frontends.saturating_sub(tally.identical) as f64);
