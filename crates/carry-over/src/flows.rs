@@ -117,7 +117,7 @@ fn transfer(state: &StateDir, batch: FlowBatch, resumed: bool, carried: &mut Car
         if !resumed {
             hold.prepare(&flows)?;
         }
-        refresh(&mut table, &mut flows, resumed, |_| true)?;
+        refresh(&mut table, &mut flows, resumed, |flow| !resumed || !may_be_stale(flow, None))?;
         start = hold.begin(&flows)?;
         let changed = hold.changed()?;
         refresh(&mut table, &mut flows, resumed, |flow| may_be_stale(flow, changed.as_ref()))?;

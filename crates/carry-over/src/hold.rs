@@ -73,6 +73,10 @@ fn add_tuples(batch: &mut Batch, flows: &[Flow]) {
     }
 }
 
+fn table_id(family: Family) -> TableId {
+    TableId::new(Backend::Nft, family, HOLD_TABLE)
+}
+
 fn lookup(set: &str) -> Lookup {
     Lookup { set: set.into(), key: TUPLE.to_vec() }
 }
@@ -137,7 +141,7 @@ impl Hold {
         }
         let mut changed = HashSet::new();
         for &family in &self.families {
-            let noted = self.nftables.elements(&TableId::new(Backend::Nft, family, HOLD_TABLE), "changed")?;
+            let noted = self.nftables.elements(&table_id(family), "changed")?;
             changed.extend(noted.iter().filter_map(|element| ends(family, &element.key)));
         }
         Ok(self.nftables.is_settled().then_some(changed))
@@ -157,7 +161,7 @@ impl Hold {
             batch.edit_table(family, HOLD_TABLE).chain(&hook.to_string(), Some(base), &rule)?;
             // A set that grows while it is listed can hide an element.
             if self.is_prepared {
-                batch.flush_chain(&TableId::new(Backend::Nft, family, HOLD_TABLE), &format!("note-{hook}"));
+                batch.flush_chain(&table_id(family), &format!("note-{hook}"));
             }
         }
         match self.nftables.commit(&mut batch.seal(), None) {
@@ -178,7 +182,7 @@ impl Hold {
         let emptied = self.queue.as_mut().map_or(Ok(()), |queue| {
             let mut batch = Batch::default();
             for (&family, hook) in self.families.iter().flat_map(|family| HOOKS.map(|hook| (family, hook))) {
-                batch.flush_chain(&TableId::new(Backend::Nft, family, HOLD_TABLE), &hook.to_string());
+                batch.flush_chain(&table_id(family), &hook.to_string());
             }
             queue.release()?;
             self.nftables.commit(&mut batch.seal(), None)?;
