@@ -42,10 +42,10 @@ pub async fn run(connection: &Connection, args: &Args, format: Format) -> anyhow
     progress::show(format, 0, 1, &format!("Reading {node}"));
     let pod = AgentPod::all(&api, Some(node)).await.map_err(anyhow::Error::from);
     let pod = pod.and_then(|mut pods| pods.remove(node).context("no agent's pod runs on this node"));
-    let pod = pod.as_ref().map_err(|error| format!("{error:#}"));
     let mut bundle = Bundle::default();
-    match pod.clone().and_then(|pod| from_agent(connection, pod).map_err(|error| format!("{error:#}"))) {
-        Ok(own) => bundle = own,
+    match pod.as_ref().map(|pod| from_agent(connection, pod)) {
+        Ok(Ok(own)) => bundle = own,
+        Ok(Err(why)) => bundle.add_bytes(RECORDING, Err(why)),
         Err(why) => bundle.add_bytes(RECORDING, Err(why)),
     }
     if let Ok(AgentPod { namespace, name, .. }) = pod {
