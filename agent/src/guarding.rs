@@ -13,6 +13,10 @@ use proxyshift_driver::{ApiAccess, Handover, Host, guard};
 use proxyshift_handover::{Event, Failure, Options, Outcome, Request, Timing};
 use proxyshift_model::{HistoryEntry, Stage, TimedStep};
 use proxyshift_terminal::Exit;
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -26,6 +30,12 @@ pub struct Args {
 
 pub fn stand(host: Host, Args { timeout_ms, standalone, api_server }: Args) -> anyhow::Result<Exit> {
     let api = ApiAccess { standalone, server: api_server, ..ApiAccess::default() };
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    thread::Builder::new().spawn(move || {
+        signals.forever().next();
+        proxyshift_carry_over::hold_no_more();
+        std::process::exit(0);
+    })?;
     guard::stand(&Host { api, ..host }, Duration::from_millis(timeout_ms))?;
     Ok(Exit::Done)
 }

@@ -283,6 +283,13 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
             all.split_off(all.iter().position(|point| point.contains("handover-journal")).unwrap())
         }
     };
+    let releases_before_sigterm_ends = |command| {
+        lab.env("PROXYSHIFT_TERMINATE_AT", CARRYING).proxyshift(command).success().says(CARRYING);
+        assert!(
+            !lab.sh("nft list tables; ls state").contains("hold")
+                && !lab.path("state/handover.flows").exists()
+        );
+    };
     for point in points {
         // Held connections wait for the next process, and then for TCP's next try.
         let traffic = light_traffic(&lab, Duration::from_secs(300));
@@ -292,21 +299,24 @@ fn flows_outlive_a_kill_while_they_leave_ipvs_and_a_reboot_replays_nothing() {
             let held = || lab.sh("nft list set ip proxyshift-hold flows");
             eventually("datagrams flow again", || !held().contains("udp"));
             assert!(held().contains("tcp"));
-            // The agent finishes that on a thread of its own, and no SIGTERM makes it leave the packets held.
-            lab.env("PROXYSHIFT_TERMINATE_AT", CARRYING)
-                .proxyshift("agent --standalone")
-                .success()
-                .says(CARRYING);
-            assert!(
-                !lab.sh("nft list tables; ls state").contains("hold")
-                    && !lab.path("state/handover.flows").exists()
-            );
+            // The agent finishes that on a thread of its own.
+            releases_before_sigterm_ends("agent --standalone");
         }
         lab.proxyshift("abort").success();
         assert_kept_connections(traffic);
         let left = lab.sh("nft list tables; grep -c -- '-> .*:1F90' /proc/net/ip_vs");
         assert!(!left.contains("proxyshift") && left.ends_with("\n2\n"), "{left}");
     }
+
+    let traffic = light_traffic(&lab, Duration::from_secs(300));
+    assert!(lab.kill_at(CARRYING, arm));
+    // The one that the command started dies at the same point, and must not be in this one's way.
+    eventually("the guard has died", || {
+        lab.sh("grep -ls 'timeout-[m]s' /proc/[0-9]*/cmdline || true").is_empty()
+    });
+    releases_before_sigterm_ends("guard --timeout-ms 600000 --standalone");
+    lab.proxyshift("abort").success();
+    assert_kept_connections(traffic);
 
     // kube-proxy has been switched, and both a handover and a cleanup are journalled.
     let exec = lab.restart_command(quiet_proxy("ipvs"));
