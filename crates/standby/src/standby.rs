@@ -61,8 +61,8 @@ impl Standby {
     /// Says how many stuck connections it has released.
     pub fn serve(&mut self, options: Options) -> Result<usize, Error> {
         let options = Options { node_addresses: self.node_addresses.clone(), ..options };
-        // The table that is replaced may be an earlier process's.
-        self.note_placements()?;
+        // The table that is replaced may be an earlier process's. Its sticky clients are no reason not to serve.
+        let _ = self.note_placements();
         self.tables = None;
         self.tables = Some(Tables::write(&self.routes, options.clone())?);
         self.options = Some(options);
@@ -85,10 +85,10 @@ impl Standby {
     }
 
     pub fn withdraw(&mut self) -> Result<(), Error> {
-        let noted = self.note_placements();
+        // Those who first came since affinity was carried over. Nothing that fails for them undoes a move.
+        let _ = self.note_placements();
         self.let_go();
-        tables::remove()?;
-        noted
+        Ok(tables::remove()?)
     }
 
     /// Takes the clients that the standby has placed into the routes.
