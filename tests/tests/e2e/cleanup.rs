@@ -1,9 +1,14 @@
 //! `cleanup` on captured rules.
 
+use std::path::Path;
+
+use proxyshift_cleanup::{Cleaner, Error, Selection};
 use proxyshift_lab::{Backend, Capture, Host, Sandbox, eventually};
+use proxyshift_model::{Mode, Observation};
+use proxyshift_state::StateDir;
 use serde_json::Value;
 
-use crate::scenes::{NEIGHBOURS, captured_in_ipvs_mode, is_kube_proxys, rules};
+use crate::scenes::{NEIGHBOURS, captured_in_ipvs_mode, inside, is_kube_proxys, rules};
 
 fn kept(report: &Value) -> Vec<String> {
     let name = |kept: &Value| {
@@ -301,4 +306,26 @@ fn an_interrupted_cleanup_is_shown_and_continued_under_its_backup_only_when_aske
     assert_eq!(report["remove"].as_array().unwrap().len(), 2 * (76 + 24 + 2 * 12) + 2);
     assert_eq!(node.proxyshift("inspect -o json").json()["interrupted"], Value::Null);
     node.proxyshift("restore").success().says("Restored 250 objects");
+}
+
+/// No command can ask for this, and a handover's keeper would write a missing standby again.
+#[test]
+#[ignore = "needs root: cargo lab test"]
+fn a_handover_may_remove_what_serves_only_behind_a_standby_that_the_kernel_shows() {
+    let node = Sandbox::new();
+    node.load(Capture::Iptables);
+    let state = &StateDir::new(node.path("state"));
+    let selection = Selection { modes: vec![Mode::Iptables], behind_standby: true, ..Selection::default() };
+    let plan = || {
+        let cleaner = Cleaner { host_root: Path::new("/"), state, observe: &|| Observation::Absent };
+        cleaner.plan(&selection)
+    };
+    let hook =
+        |family| format!("add chain {family} proxyshift in {{ type nat hook prerouting priority -110; }}");
+    for change in ["list tables", "add table ip proxyshift; add table ip6 proxyshift", &hook("ip")] {
+        node.sh(&format!("nft '{change}'"));
+        assert!(matches!(inside(&node, plan), Err(Error::Refused(_))), "{change}");
+    }
+    node.sh(&format!("nft '{}'", hook("ip6")));
+    assert!(!inside(&node, plan).unwrap().remove.is_empty());
 }

@@ -1,7 +1,6 @@
 //! Input that is untidy, hostile or too large.
 
 use std::{
-    fs::{self, File},
     io::{BufRead, BufReader, ErrorKind, Read, Write},
     net::{TcpListener, TcpStream, UdpSocket},
     sync::{Arc, Mutex},
@@ -9,13 +8,12 @@ use std::{
     time::Duration,
 };
 
-use nix::sched::{CloneFlags, setns};
 use proxyshift_lab::{Capture, Host, Output, Sandbox, eventually};
 use serde_json::json;
 
 use crate::{
     agent_support::{code, start},
-    scenes::finding_in,
+    scenes::{finding_in, inside},
 };
 
 /// 64 MiB of heap and stacks. Past it an allocation fails, and the program aborts.
@@ -23,19 +21,6 @@ const CAP: &str = "ulimit -d 65536";
 
 fn capped(node: &Host, args: &str) -> Output {
     node.try_sh(&format!("{CAP}; exec proxyshift --state-dir $STATE_DIR {args}"))
-}
-
-/// Runs `work` in the sandbox's own network, where its sockets then stay.
-fn inside<T: Send>(node: &Host, work: impl FnOnce() -> T + Send) -> T {
-    let name = node.sh("readlink /proc/self/ns/net");
-    let links = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path().join("ns/net"));
-    let mut ours = links.filter(|link| fs::read_link(link).is_ok_and(|found| found == *name.trim()));
-    let network = ours.find_map(|link| File::open(link).ok()).unwrap();
-    let enter = || {
-        setns(network, CloneFlags::CLONE_NEWNET).unwrap();
-        work()
-    };
-    thread::scope(|scope| scope.spawn(enter).join().unwrap())
 }
 
 /// Sends `unit` again and again, until the peer closes. Fails if it never does.

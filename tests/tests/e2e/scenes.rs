@@ -1,7 +1,12 @@
 //! States of a node that several topics start from.
 
-use std::time::Duration;
+use std::{
+    fs::{self, File},
+    thread,
+    time::Duration,
+};
 
+use nix::sched::{CloneFlags, setns};
 use proxyshift_lab::{Capture, Dump, Host, Port, Sandbox, Service, tcp};
 use serde_json::Value;
 
@@ -99,4 +104,17 @@ pub fn captured_in_ipvs_mode() -> Sandbox {
     node.sh("ip link add up0 type dummy; for a in 192.168.50.10 192.168.60.10 192.168.70.2 10.244.0.1 fd00:50::10 fd00:244::1; do ip addr add $a dev up0; done");
     node.load(Capture::Ipvs);
     node
+}
+
+/// Runs `work` in the sandbox's own network, where its sockets then stay.
+pub fn inside<T: Send>(node: &Host, work: impl FnOnce() -> T + Send) -> T {
+    let name = node.sh("readlink /proc/self/ns/net");
+    let links = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path().join("ns/net"));
+    let mut ours = links.filter(|link| fs::read_link(link).is_ok_and(|found| found == *name.trim()));
+    let network = ours.find_map(|link| File::open(link).ok()).unwrap();
+    let enter = || {
+        setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+        work()
+    };
+    thread::scope(|scope| scope.spawn(enter).join().unwrap())
 }
