@@ -26,12 +26,12 @@ pub struct Context<'a> {
 }
 
 pub enum Try {
-    Done(Outcome),
+    Done(Conclusion),
     /// Another change holds the node's lock.
     Busy,
 }
 
-pub struct Outcome {
+pub struct Conclusion {
     pub phase: Phase,
     pub message: String,
     pub summary: Value,
@@ -47,13 +47,13 @@ pub fn run(context: &Context<'_>, request: &Request) -> Try {
             let report = host.check(request.mode.unwrap_or(Mode::Nftables), context.waivers.ids.clone());
             Ok(check::outcome(&report, context.room))
         }
-        Action::Plan => cleaner.plan(&selection).map(|plan| Outcome {
+        Action::Plan => cleaner.plan(&selection).map(|plan| Conclusion {
             phase: Phase::Succeeded,
             message: cleanup::previewed(&plan),
             summary: summary(&plan),
         }),
         Action::Cleanup => cleanup::apply(host, &selection, context.asked_by).map(|done| cleaned(&done)),
-        Action::Restore => restore::apply(host, None, context.asked_by).map(|done| Outcome {
+        Action::Restore => restore::apply(host, None, context.asked_by).map(|done| Conclusion {
             phase: Phase::Succeeded,
             message: restore::restored(&done),
             summary: json!({ "backup": done.backup, "restored": done.restored }),
@@ -70,15 +70,15 @@ pub fn run(context: &Context<'_>, request: &Request) -> Try {
     })
 }
 
-pub fn ended(phase: Phase, message: String) -> Outcome {
-    Outcome { phase, message, summary: json!({}) }
+pub fn ended(phase: Phase, message: String) -> Conclusion {
+    Conclusion { phase, message, summary: json!({}) }
 }
 
-fn cleaned(done: &Cleanup) -> Outcome {
+fn cleaned(done: &Cleanup) -> Conclusion {
     let mut summary = summary(&done.plan);
     summary["backup"] = json!(done.backup);
     summary["conntrack_deleted"] = json!(done.conntrack_deleted);
-    Outcome { phase: cleanup::phase(done), message: cleanup::applied(done), summary }
+    Conclusion { phase: cleanup::phase(done), message: cleanup::applied(done), summary }
 }
 
 fn summary(plan: &Plan) -> Value {

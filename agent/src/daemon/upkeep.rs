@@ -15,7 +15,7 @@ use super::{
     monitor::{ProxyState, state_touched},
     runner::Runner,
 };
-use crate::requests::Outcome;
+use crate::requests::Conclusion;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -77,7 +77,7 @@ impl Settler {
         }
     }
 
-    pub fn finish(&mut self, outcome: Outcome, view: &watch::Sender<View>) {
+    pub fn finish(&mut self, outcome: Conclusion, view: &watch::Sender<View>) {
         self.last.iter_mut().for_each(|last| last.at = Instant::now());
         if matches!(outcome.phase, Phase::Succeeded | Phase::RolledBack) {
             *self = Settler::default();

@@ -5,18 +5,18 @@ use std::cmp::Reverse;
 use proxyshift_model::{Finding, Phase, Preflight, Severity, Verdict, clipped, printable};
 use serde_json::{Value, json};
 
-use super::Outcome;
+use super::Conclusion;
 
 const LONGEST_SUMMARY: usize = 600;
 
 /// The message and the summary together take at most `room` bytes of JSON.
-pub fn outcome(report: &Preflight, room: usize) -> Outcome {
+pub fn outcome(report: &Preflight, room: usize) -> Conclusion {
     let phase = match report.verdict {
         Verdict::Ready | Verdict::NotApplicable => Phase::Succeeded,
         Verdict::Blocked | Verdict::Unknown => Phase::Blocked,
     };
     let message = report.headline();
-    Outcome { phase, summary: summary(report, room.saturating_sub(message.len())), message }
+    Conclusion { phase, summary: summary(report, room.saturating_sub(message.len())), message }
 }
 
 /// Every raised finding is named. Their texts follow by worth, each whole or not at all: half a fix is
@@ -67,7 +67,7 @@ mod tests {
         });
         let report = Preflight::new(Mode::Nftables, findings.into(), Default::default(), true);
         for room in (400..9000).step_by(37) {
-            let Outcome { message, summary, .. } = outcome(&report, room);
+            let Conclusion { message, summary, .. } = outcome(&report, room);
             assert!(message.len() + summary.to_string().len() <= room, "{room}");
             let shown = summary["findings"].as_array().unwrap();
             assert!(shown.iter().map(|finding| &finding["id"]).eq(["block", "unknown", "warn", "waived"]));

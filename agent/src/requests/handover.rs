@@ -4,16 +4,16 @@ use proxyshift_handover::{Failure, Report};
 use proxyshift_model::{Phase, ProbeTally, clipped};
 use serde_json::{Value, json};
 
-use super::{KEPT_SHOWN, Outcome, check, ended};
+use super::{Conclusion, KEPT_SHOWN, check, ended};
 
 pub struct Ending {
-    pub outcome: Outcome,
+    pub outcome: Conclusion,
     /// Only if a handover ran.
     pub report: Option<Report>,
 }
 
-impl From<Outcome> for Ending {
-    fn from(outcome: Outcome) -> Ending {
+impl From<Conclusion> for Ending {
+    fn from(outcome: Conclusion) -> Ending {
         Ending { outcome, report: None }
     }
 }
@@ -26,9 +26,9 @@ impl Ending {
         };
         let outcome = match (phase, &report) {
             (Phase::Blocked, Some(Report { preflight: Some(preflight), .. })) => {
-                Outcome { phase, ..check::outcome(preflight, room) }
+                Conclusion { phase, ..check::outcome(preflight, room) }
             }
-            (_, report) => Outcome { phase, message, summary: report.as_ref().map_or(json!({}), summary) },
+            (_, report) => Conclusion { phase, message, summary: report.as_ref().map_or(json!({}), summary) },
         };
         Ending {
             outcome,

@@ -4,11 +4,11 @@ use proxyshift_driver::{Host, Probes, signals_so_far, verification::Verdict};
 use proxyshift_model::{Phase, ProbeResult, ProbeStatus, ProbeTally, clipped};
 use serde_json::json;
 
-use super::Outcome;
+use super::Conclusion;
 
 const FAILURES_SHOWN: usize = 8;
 
-pub fn outcome(host: &Host) -> Outcome {
+pub fn outcome(host: &Host) -> Conclusion {
     let probes = Probes::find(host);
     probes.await_rules(host);
     let found = probes.verify(host, &host.targets, false);
@@ -37,5 +37,5 @@ pub fn outcome(host: &Host) -> Outcome {
         "programming": reading.programming,
         "conntrack": reading.conntrack,
     });
-    Outcome { phase, message: clipped(&found.message, 1024), summary }
+    Conclusion { phase, message: clipped(&found.message, 1024), summary }
 }

@@ -10,7 +10,7 @@ use tracing::warn;
 use super::{Queue, Waiting, asker, same_request};
 use crate::{
     daemon::runner::Runner,
-    requests::{Outcome, Try, ended},
+    requests::{Conclusion, Try, ended},
 };
 
 const LONGEST_NOTICES: usize = 2000;
@@ -52,7 +52,7 @@ impl Queue<'_> {
         self.show(status);
     }
 
-    pub fn end_handover(&mut self, outcome: Outcome, refresh: impl FnOnce()) {
+    pub fn end_handover(&mut self, outcome: Conclusion, refresh: impl FnOnce()) {
         self.in_handover = false;
         if let Some(status) = self.ledger.latest().cloned() {
             self.conclude(status, outcome, refresh);
@@ -153,7 +153,7 @@ impl Queue<'_> {
     }
 }
 
-pub(super) fn withdrawn() -> Outcome {
+pub(super) fn withdrawn() -> Conclusion {
     ended(Phase::RolledBack, "Aborted while it waited for its turn.".into())
 }
 

@@ -16,7 +16,7 @@ use super::{
     ledger::{Ledger, same_request},
     runner::Runner,
 };
-use crate::requests::{self, Context, Outcome, Try, Waivers, ended};
+use crate::requests::{self, Conclusion, Context, Try, Waivers, ended};
 
 const FILE: &str = "requests";
 const MOST_WAITING: usize = 16;
@@ -195,7 +195,7 @@ impl<'a> Queue<'a> {
         false
     }
 
-    fn conclude(&mut self, status: Status, outcome: Outcome, refresh: impl FnOnce()) {
+    fn conclude(&mut self, status: Status, outcome: Conclusion, refresh: impl FnOnce()) {
         let message = self.preface.take().unwrap_or_default() + &outcome.message;
         let status = status.finish(outcome.phase, message, outcome.summary, Timestamp::now());
         info!(request = %printable(&status.request), phase = %status.phase, result = status.message, "request ended");
