@@ -16,14 +16,17 @@ const POLL: Duration = Duration::from_millis(5);
 const OVERLAP: Duration = Duration::from_secs(10);
 
 /// Watches until it is finished or dropped.
-pub(crate) struct Guard {
+pub(crate) struct ServerKeeper {
     stop: Sender<()>,
     thread: JoinHandle<Result<Option<Duration>, Error>>,
 }
 
-impl Guard {
+impl ServerKeeper {
     /// No successor flushes while `old_process` lives, so until then all changes are their owner's.
-    pub fn start(mut servers: Vec<VirtualServer>, old_process: Option<ProcessId>) -> Result<Guard, Error> {
+    pub fn start(
+        mut servers: Vec<VirtualServer>,
+        old_process: Option<ProcessId>,
+    ) -> Result<ServerKeeper, Error> {
         let (stop, stopped) = mpsc::channel();
         let watch = move || {
             let (mut connection, mut last_seen, mut longest) = (Connection::open()?, Instant::now(), None);
@@ -51,7 +54,7 @@ impl Guard {
                 }
             }
         };
-        Ok(Guard {
+        Ok(ServerKeeper {
             stop,
             thread: thread::Builder::new()
                 .name("virtual-servers".into())

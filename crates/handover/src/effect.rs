@@ -82,7 +82,7 @@ pub enum Effect {
     CancelSwitch,
     KillCommand(ProcessId),
 
-    /// Writes the standby, and keeps it there until `RemoveStandby` or `StopGuards`.
+    /// Writes the standby, and keeps it there until `RemoveStandby` or `LetGo`.
     Serve {
         with_ipvs: bool,
     },
@@ -100,12 +100,12 @@ pub enum Effect {
     FinishCarrying,
     CarryAffinity,
     Drain,
-    /// Puts them back whenever kube-proxy wipes them, until `StopGuards`.
-    GuardServers {
+    /// Puts them back whenever kube-proxy wipes them, until `LetGo`.
+    KeepServers {
         servers: Vec<VirtualServer>,
         old_process: Option<ProcessId>,
     },
-    StopGuards,
+    LetGo,
     /// One mode's objects, or with `None` all residue. Gives `Removed`.
     Remove {
         mode: Option<Mode>,

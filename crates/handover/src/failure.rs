@@ -55,6 +55,10 @@ pub enum Failure {
     EndedEarly(Mode),
     #[error("kube-proxy no longer runs synced in {0} mode")]
     NoLongerSynced(Mode),
+    #[error("{0}, and no kube-proxy runs")]
+    NoneRuns(Fault),
+    #[error("{0}, and kube-proxy has ended meanwhile")]
+    EndedMeanwhile(Box<Failure>),
     #[error("{failure}{postmortem}")]
     Explained { failure: Box<Failure>, postmortem: Postmortem },
 
@@ -120,17 +124,21 @@ impl Failure {
         }
     }
 
-    /// Whether kube-proxy's own log may say more.
-    pub(crate) fn is_kube_proxys(&self) -> bool {
+    /// With kube-proxy's exit status and last words, if it is the cause or has ended unasked.
+    pub(crate) fn explained_by(self, postmortem: Postmortem) -> Failure {
         use Failure::*;
-        matches!(
-            self,
+        let failure = match self {
             Timeout { awaited: Awaited::Sync(_), .. }
-                | CrashLoop(_)
-                | NeverStarted(_)
-                | EndedEarly(_)
-                | NoLongerSynced(_)
-        )
+            | CrashLoop(_)
+            | NeverStarted(_)
+            | EndedEarly(_)
+            | NoLongerSynced(_)
+            | NoneRuns(_)
+            | LeftMode(_) => self,
+            _ if postmortem.ending.is_some() => EndedMeanwhile(Box::new(self)),
+            _ => return self,
+        };
+        Explained { failure: Box::new(failure), postmortem }
     }
 }
 

@@ -35,7 +35,7 @@ pub enum Input {
     /// With its process, if that would outlive a crash of ours.
     SwitchPrepared(Option<ProcessId>),
     Removed(Result<Removal, Fault>),
-    Compared(Box<Comparison>),
+    Compared(Box<Compared>),
 }
 
 #[derive(Clone, Debug)]
@@ -128,7 +128,7 @@ pub struct Removal {
 
 /// The running kube-proxy's routes, against the copy.
 #[derive(Clone, Debug, Default)]
-pub struct Comparison {
+pub struct Compared {
     pub parity: Parity,
     pub frontends: usize,
     pub not_understood: Option<String>,

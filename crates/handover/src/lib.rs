@@ -14,7 +14,7 @@ mod startup;
 
 pub use effect::{Effect, Event, Span};
 pub use failure::{Awaited, Failure, Fault, FaultKind};
-pub use input::{Carried, Comparison, Copied, Fact, Input, Look, Now, Records, Removal, SwitchStatus};
+pub use input::{Carried, Compared, Copied, Fact, Input, Look, Now, Records, Removal, SwitchStatus};
 pub use journal::{Baseline, Direction, Journal, LastMove};
 pub use machine::{State, step};
 pub use report::{Outcome, Report, Timing};

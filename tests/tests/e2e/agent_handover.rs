@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     agent_support::*,
     handover::{Clients, assert_settled},
-    handover_faults::serving_in_iptables_mode,
+    handover_faults::{restart_that_dies, serving_in_iptables_mode},
     scenes::overlong_service,
 };
 
@@ -66,6 +66,15 @@ fn with_a_command_the_agent_migrates_rolls_back_and_keeps_to_a_way_back_across_a
     ] {
         assert!(metrics[name] > 0.0, "{name}");
     }
+
+    let last_words = "(exit status: 1); its log says: ";
+    lab.write(
+        "trouble",
+        format!("[ $PROXYSHIFT_MODE = iptables ] || {{ {}; exit; }}\n", restart_that_dies(&lab)),
+    );
+    ends(&lab, "migrate@dies", "RolledBack", last_words);
+    let events = "/api/v1/namespaces/default/events?fieldSelector=reason%3DHandoverTurningBack";
+    eventually("the Event quotes kube-proxy", || lab.api.get(events).to_string().contains(last_words));
 
     // The command fails, and the agent dies on the way back. The next one must not go forward again.
     lab.write("trouble", "[ $PROXYSHIFT_MODE = iptables ] || { echo no such unit; exit 4; }\nwhile [ -e $0.hold ]; do sleep 0.1; done; exit 0\n");

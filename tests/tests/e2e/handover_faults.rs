@@ -25,6 +25,13 @@ pub fn switch(lab: &Lab, forth: &str) -> String {
     format!("--exec 'sh {}'", script.display())
 }
 
+/// The new kube-proxy wipes the old rules, finds that nft fails, and exits.
+pub fn restart_that_dies(lab: &Lab) -> String {
+    lab.write("slow/nft", "#!/bin/sh\nsleep 1; echo no nft today >&2; exit 1\n");
+    let with_slow_nft = lab.sh("chmod +x slow/nft; printf PATH=%s/slow: \"$PWD\"");
+    lab.restart_command(Proxy::mode("nftables")).replacen("PATH=", &with_slow_nft, 1)
+}
+
 pub fn arm(lab: &Lab, options: &str) -> Process {
     let migration = lab.spawn_proxyshift(&format!("migrate --to nftables {options}"));
     eventually("the node to be armed", || {
@@ -41,15 +48,8 @@ fn whatever_is_wrong_with_the_new_kube_proxy_the_node_goes_back_by_itself() {
     let clients = Clients::start(&lab);
     let restart = |proxy: Proxy| lab.restart_command(proxy);
     let nftables = || Proxy::mode("nftables");
-    lab.write("slow/nft", "#!/bin/sh\nsleep 1; echo no nft today >&2; exit 1\n");
-    let with_slow_nft = lab.sh("chmod +x slow/nft; printf PATH=%s/slow: \"$PWD\"");
     for (forth, options, reason) in [
-        // It wipes the old rules, finds that nft fails, and exits.
-        (
-            restart(nftables()).replacen("PATH=", &with_slow_nft, 1),
-            "",
-            "first sync (exit status: 1); its log says: ",
-        ),
+        (restart_that_dies(&lab), "", "first sync (exit status: 1); its log says: "),
         ("echo no such unit >&2; exit 4".to_owned(), "", "no such unit"),
         ("true".to_owned(), "--timeout 2s", "waited 2s in vain for kube-proxy to be restarted"),
         (format!("PROXYSHIFT_MODE=iptables {}", restart(nftables())), "", "came back in iptables mode"),

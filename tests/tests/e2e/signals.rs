@@ -113,4 +113,12 @@ fn a_soak_passes_with_enough_samples_outlives_a_crash_and_rolls_a_slow_mode_back
     lab.proxyshift("abort").success().says("has ended with no verdict");
     migration.wait().exits(1);
     assert_settled(&lab, "iptables");
+
+    let migration = soaking(&lab, &format!("{exec} --soak 1h --breach-for 1s"));
+    lab.stop_proxy();
+    migration
+        .wait()
+        .exits(1)
+        .says("The soak failed: kube-proxy no longer runs in nftables mode")
+        .says("its log says");
 }

@@ -52,9 +52,9 @@ struct Held {
     inputs: Vec<Input>,
     has_told_of_abort: bool,
     observation: Option<Observation>,
-    copy: standby::Copy,
+    copy: standby::LiveCopy,
     witness: Option<witness::Watching>,
-    guard: Option<foreign_servers::Guard>,
+    server_keeper: Option<foreign_servers::ServerKeeper>,
     /// Looked up once, so that later probes need no API.
     probes: OnceCell<Probes>,
     meter: Meter,
@@ -191,13 +191,14 @@ impl Driver<'_> {
             Effect::FinishCarrying => self.tell(Fact::Carried(carry_over::resume(&host.state)?)),
             Effect::CarryAffinity => self.carry_affinity()?,
             Effect::Drain => self.tell(Fact::Draining(carry_over::drain()?)),
-            Effect::GuardServers { servers, old_process } if self.held.guard.is_none() => {
-                self.held.guard = Some(foreign_servers::Guard::start(servers, old_process)?);
+            Effect::KeepServers { servers, old_process } if self.held.server_keeper.is_none() => {
+                self.held.server_keeper = Some(foreign_servers::ServerKeeper::start(servers, old_process)?);
             }
-            Effect::GuardServers { .. } => {}
-            Effect::StopGuards => {
+            Effect::KeepServers { .. } => {}
+            Effect::LetGo => {
                 self.let_go();
-                let gone = self.held.guard.take().map(foreign_servers::Guard::finish).transpose()?;
+                let gone =
+                    self.held.server_keeper.take().map(foreign_servers::ServerKeeper::finish).transpose()?;
                 gone.flatten().into_iter().for_each(|gone| self.tell(Fact::ServersRestored(gone)));
             }
             Effect::Remove { mode, spared } => {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use proxyshift_cleanup::Selection;
-use proxyshift_handover::{Comparison, Fact, Removal};
+use proxyshift_handover::{Compared, Fact, Removal};
 use proxyshift_model::{self as model, Declared, Family, Mode, Parity, ServiceMap, VirtualServer};
 use proxyshift_standby::{affinity, decode_live, not_understood};
 
@@ -17,7 +17,7 @@ impl Driver<'_> {
         carry_over_waived: bool,
         addresses: &[IpAddr],
         earlier: Option<&Parity>,
-    ) -> Result<Comparison, Error> {
+    ) -> Result<Compared, Error> {
         let (host, none) = (self.node.host, ServiceMap::default());
         let (observation, latency) = host.finder.observe_with_latency();
         let mut assessment = self.assess_for_routes(&observation);
@@ -53,7 +53,7 @@ impl Driver<'_> {
                 sync.as_ref().and_then(|sync| family.map_or(sync.latest(), |family| sync.last(family)));
             last.is_some_and(|last| queued > last)
         };
-        let comparison = Comparison {
+        let comparison = Compared {
             parity,
             frontends: decoded.iter().map(|(_, decoded)| decoded.map.routes.len()).sum(),
             not_understood: not_understood(&decoded),

@@ -31,7 +31,7 @@ const TO_LIST: Duration = Duration::from_millis(1500);
 
 /// The copy of the old routes, and all that keeps it current.
 #[derive(Default)]
-pub(super) struct Copy {
+pub(super) struct LiveCopy {
     pub standby: Shared,
     has_routes: bool,
     /// Of a handover that has ended.
@@ -47,7 +47,7 @@ pub(super) struct Copy {
     pub carried_clients: usize,
 }
 
-impl Copy {
+impl LiveCopy {
     pub fn families(&self) -> Option<Vec<Family>> {
         if self.has_routes {
             Some(self.standby.lock().routes().families())
@@ -68,7 +68,7 @@ impl Copy {
     }
 }
 
-impl Drop for Copy {
+impl Drop for LiveCopy {
     fn drop(&mut self) {
         self.watch.iter().for_each(JoinHandle::abort);
     }

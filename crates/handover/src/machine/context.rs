@@ -38,7 +38,8 @@ pub(super) struct Context {
     pub is_abort_asked: bool,
     pub standby_lost: Option<Fault>,
     pub can_restart: bool,
-    pub released: usize,
+    /// How many stuck connections the standby has released, once it has been written.
+    pub released: Option<usize>,
     /// The old kube-proxy's sync that the copy has, and that process.
     pub followed: (Option<Timestamp>, Option<ProcessId>),
     pub follows_api: Option<bool>,
@@ -63,7 +64,7 @@ impl Context {
             is_abort_asked: false,
             standby_lost: None,
             can_restart: false,
-            released: 0,
+            released: None,
             followed: (None, None),
             follows_api: None,
             traffic_judged: Duration::ZERO,
@@ -80,7 +81,7 @@ impl Context {
             Fact::Caution(text) => self.caution(text),
             Fact::StandbyLost(fault) => self.standby_lost = Some(fault),
             Fact::Switch { can_restart } => self.can_restart = can_restart,
-            Fact::Serving(released) => self.released = released,
+            Fact::Serving(released) => self.released = Some(released),
             Fact::Followed { sync, process } => self.followed = (sync, process),
             Fact::Carried(carried) => {
                 report.flows_carried += carried.flows;

@@ -8,13 +8,15 @@ use super::context::{Context, Transition};
 use crate::{Effect, Input, Journal, Look};
 
 const POLL: Duration = Duration::from_millis(100);
+/// One that failed is tried again.
+const AFTER_A_WRITE: Duration = Duration::from_millis(300);
 /// While a switch command runs, or after it has been called off, the restart that it asked for may still come.
 const LAST_RESTART: Duration = Duration::from_secs(15);
 
 pub(super) struct Guarding {
     journal: Journal,
     began: Duration,
-    is_serving: bool,
+    has_tried_to_yield: bool,
     has_read_rules: bool,
     /// A way back needs no disk, so beside a full one the journal may not tell of it.
     is_disk_full: bool,
@@ -27,7 +29,7 @@ impl Guarding {
         Box::new(Guarding {
             journal,
             began: cx.now.clock,
-            is_serving: false,
+            has_tried_to_yield: false,
             has_read_rules: true,
             is_disk_full: false,
         })
@@ -37,22 +39,31 @@ impl Guarding {
         if cx.is_abort_asked {
             return Some(cx.finish_plainly(Phase::Succeeded, "Another process has the handover.".into()));
         }
-        let mut needs_rules = false;
-        self.is_disk_full |= matches!(input, Input::Failed(_));
-        if let Input::Observed(look) = input {
-            cx.follow(&self.journal, &look);
-            // The rules take long to read on a large node.
-            needs_rules = self.may_yield_to(&look, cx);
-            if needs_rules && look.is_synced {
-                cx.attempt(Effect::CarryAffinity);
-                cx.attempt(Effect::RemoveStandby);
-                return Some(cx.finish_plainly(Phase::Succeeded, "kube-proxy serves.".into()));
+        let (mut needs_rules, mut pause) = (false, POLL);
+        match input {
+            Input::Elapsed => return Some(cx.finish_plainly(Phase::Succeeded, "kube-proxy serves.".into())),
+            // The standby that would not go is no longer kept current.
+            Input::Failed(_) if self.has_tried_to_yield => cx.released = None,
+            Input::Failed(_) => self.is_disk_full = true,
+            Input::Observed(look) => {
+                cx.follow(&self.journal, &look);
+                // The rules take long to read on a large node.
+                needs_rules = self.may_yield_to(&look, cx);
+                self.has_tried_to_yield = needs_rules && look.is_synced;
+                if self.has_tried_to_yield {
+                    cx.attempt(Effect::CarryAffinity);
+                    cx.perform_and_go_on([Effect::RemoveStandby]);
+                    return None;
+                }
+                if cx.released.is_none() {
+                    cx.attempt(Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) });
+                    pause = AFTER_A_WRITE;
+                } else if needs_rules && self.has_read_rules {
+                    pause = 10 * POLL;
+                }
             }
-            if !std::mem::replace(&mut self.is_serving, true) {
-                cx.attempt(Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) });
-            }
+            _ => {}
         }
-        let pause = if needs_rules && self.has_read_rules { 10 * POLL } else { POLL };
         self.has_read_rules = needs_rules;
         cx.observe_after(pause, needs_rules, self.journal.switch_process);
         None

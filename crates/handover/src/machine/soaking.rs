@@ -87,6 +87,7 @@ impl Soaking {
 
     pub fn on(&mut self, input: Input, cx: &mut Context) -> Option<Transition> {
         if let Some(breach) = self.breach.clone() {
+            let breach = breach.explained_by(cx.postmortem.clone());
             return self.turn_back(&breach, input, cx).unwrap_or_else(|why| {
                 cx.close_soak();
                 let message = format!(
@@ -147,26 +148,31 @@ impl Soaking {
             .chain((look.mode() != Some(to)).then_some(KUBE_PROXY));
         let judgement = self.breaches.judge(&self.soak, cx.since(self.began), &Vec::from_iter(names));
         // The witness has waited for itself.
-        let unanswered = cx.check_traffic().err();
-        match if unanswered.is_some() { Judgement::Breached("") } else { judgement } {
-            Judgement::Open => self.pause(cx),
-            Judgement::Passed => {
+        let breach = match (cx.check_traffic(), judgement) {
+            (Err(unanswered), _) => unanswered,
+            (_, Judgement::Breached(name)) => regressed
+                .find(|signal| signal.name == name)
+                .cloned()
+                .map_or(Failure::LeftMode(to), Failure::Regressed),
+            (_, Judgement::Open) => {
+                self.pause(cx);
+                return None;
+            }
+            (_, Judgement::Passed) => {
                 let (period, tally) = (format_duration(self.soak.period), Signal::tally(&signals));
                 let message = format!("{} Signals after a soak of {period}: {tally}.", self.message);
                 cx.end_step(Step::Soak, self.began, true, tally);
                 cx.close_soak();
                 return Some(cx.finish_with_report(Phase::Succeeded, message));
             }
-            Judgement::Breached(name) => {
-                let signal = regressed.find(|signal| signal.name == name).cloned();
-                let breach = self
-                    .breach
-                    .insert(unanswered.or(signal.map(Failure::Regressed)).unwrap_or(Failure::LeftMode(to)));
-                cx.end_step(Step::Soak, self.began, false, breach.to_string());
-                cx.perform([Effect::FindSwitch { is_restart: cx.report.from == to }]);
-                cx.observe(false);
-            }
-        }
+        };
+        cx.end_step(Step::Soak, self.began, false, self.breach.insert(breach).to_string());
+        cx.perform([
+            Effect::Diagnose,
+            Effect::CancelSwitch,
+            Effect::FindSwitch { is_restart: cx.report.from == to },
+        ]);
+        cx.observe(false);
         None
     }
 

@@ -210,6 +210,8 @@ impl Start {
                     return self.learn_outcome(to, look, cx);
                 }
                 cx.report = Report { probes_before: reading.probes, ..Report::new(from, to) };
+                // A way back needs a standby that follows the API.
+                cx.perform([Effect::WatchServices]);
                 return Ok(Some(Transition::Soak(format!("kube-proxy had {}.", cx.report.change()))));
             }
             (Request::Migrate(to), _) => return self.begin(to, look, cx),

@@ -14,6 +14,8 @@ use crate::{
 };
 
 const COMMAND_PID: i32 = 7;
+/// Enough for the effects between a diagnosis and its announcement.
+const MOMENT: Duration = Duration::from_millis(50);
 
 /// The node, and what outlives a run around it.
 pub struct World {
@@ -31,6 +33,8 @@ pub struct World {
 /// What ends with the process.
 #[derive(Default)]
 struct Process {
+    began: Duration,
+    hiccups: u8,
     facts: Vec<Fact>,
     /// Since when the witness has seen the new rules leave clients unanswered.
     unanswered_since: Option<Duration>,
@@ -88,8 +92,9 @@ impl World {
         until: Option<Duration>,
     ) -> Result<End, String> {
         let limit = self.node.clock + self.schedule.longest_run();
-        let (mut state, mut process, mut next) =
-            (State::new(request, options), Process::default(), Input::Start);
+        let hiccups = if request == Request::Guard { self.schedule.guard_hiccups } else { 0 };
+        let mut process = Process { began: self.node.clock, hiccups, ..Process::default() };
+        let (mut state, mut next) = (State::new(request, options), Input::Start);
         loop {
             let mut effects = Vec::new();
             process.facts.extend(until.filter(|until| self.node.clock > *until).map(|_| Fact::AbortAsked));
@@ -117,6 +122,13 @@ impl World {
                     matches!(effect, Effect::Observe { .. } | Effect::Wait(_) | Effect::Check { .. });
                 if is_slow && self.node.holds_packets {
                     return Err(format!("packets are still held at {effect:?}"));
+                }
+                let death =
+                    self.node.died_at.filter(|at| *at > process.began && *at + MOMENT < self.node.clock);
+                if let (Effect::Announce(Event::TurnedBack(cause)), Some(_)) = (&effect, death)
+                    && !cause.to_string().contains(LAST_WORDS)
+                {
+                    return Err("it has lost kube-proxy's last words".into());
                 }
                 let is_removal = matches!(effect, Effect::Remove { .. } | Effect::RemoveStandby);
                 // A standby that has gone since the machine's last look is not its fault.
@@ -256,9 +268,7 @@ impl World {
                     .ok_or(fault("no rules to copy"));
             }
             Effect::Probe => {
-                let fails = node.standby.is_none()
-                    && node.proxy.as_ref().is_some_and(|proxy| proxy.temper == Temper::FailsProbes);
-                let status = if fails { ProbeStatus::Fail } else { ProbeStatus::Pass };
+                let status = if node.fails_probes() { ProbeStatus::Fail } else { ProbeStatus::Pass };
                 let probe = ProbeResult {
                     id: "a".into(),
                     family: Some(Family::V4),
@@ -273,8 +283,10 @@ impl World {
                 return Ok(Some(Input::Compared(Box::new(self.compare(modes, earlier.as_ref())))));
             }
             Effect::Diagnose => {
-                let log = Vec::from_iter(node.has_died.then(|| LAST_WORDS.to_owned()));
-                process.facts.push(Fact::Diagnosed(Postmortem { log, ..Postmortem::default() }));
+                let log = Vec::from_iter(node.died_at.map(|_| LAST_WORDS.to_owned()));
+                let ending =
+                    node.died_at.filter(|at| *at > process.began).map(|_| "exit status: 1".to_owned());
+                process.facts.push(Fact::Diagnosed(Postmortem { ending, log, log_command: None }));
             }
             Effect::FindSwitch { .. } => process.facts.push(Fact::Switch { can_restart }),
             Effect::TakeSlot { .. } => return Ok(Some(Input::Slot(None))),
@@ -292,7 +304,14 @@ impl World {
             Effect::Serve { .. } if self.schedule.is_standby_broken => {
                 return Err(fault("nf_tables refuses"));
             }
-            Effect::Serve { .. } => (node.standby, node.keeps_standby) = (node.copy.clone(), true),
+            Effect::Serve { .. } | Effect::RemoveStandby if process.hiccups > 0 => {
+                (process.hiccups, node.keeps_standby) = (process.hiccups - 1, false);
+                return Err(fault("nf_tables is busy"));
+            }
+            Effect::Serve { .. } => {
+                (node.standby, node.keeps_standby) = (node.copy.clone(), true);
+                process.facts.push(Fact::Serving(0));
+            }
             Effect::Follow { .. } if node.is_synced() => {
                 let proxy = node.proxy.as_ref();
                 let (sync, pid) =
@@ -356,7 +375,7 @@ impl World {
     }
 
     /// With the product's own parity.
-    fn compare(&mut self, (old_mode, new_mode): (Mode, Mode), earlier: Option<&Parity>) -> Comparison {
+    fn compare(&mut self, (old_mode, new_mode): (Mode, Mode), earlier: Option<&Parity>) -> Compared {
         let (old, new) = (map(&self.node.copy.clone().unwrap_or_default()), map(&self.node.live_rules()));
         let changed = &self.node.changed.iter().copied().map(frontend).collect();
         let compare = |declared| {
@@ -379,7 +398,7 @@ impl World {
         if self.schedule.api == Api::Slow && parity.wrong + parity.unconfirmed > 0 {
             self.node.pass(Duration::from_millis(1500));
         }
-        Comparison { parity, sync, ..Comparison::default() }
+        Compared { parity, sync, ..Compared::default() }
     }
 }
 

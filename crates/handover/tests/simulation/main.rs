@@ -103,10 +103,7 @@ fn tells_the_truth(
     require(
         !is_bad || !was_new || is_back || report.probes_before.is_empty(),
         "it has accepted a kube-proxy that routes wrongly",
-    )?;
-    let has_died_early =
-        message.contains("ended before its first sync") && message.contains("mode ended: kube-proxy started");
-    require(!has_died_early || message.contains(LAST_WORDS), "it has lost kube-proxy's last words")
+    )
 }
 
 /// With every fault mended, and kube-proxy restarted by hand where it must be, an abort ends any handover.
@@ -243,10 +240,23 @@ fn a_fault_that_only_real_clients_meet_turns_a_move_or_a_restart_back() {
 
 #[test]
 fn a_kube_proxy_that_dies_is_quoted() {
-    let schedule = Schedule {
-        tempers: [(Mode::Nftables, Temper::Dies)].into(),
-        ..Schedule::plain(Mode::Ipvs, Mode::Nftables, Switch::Command)
-    };
-    let outcome = assert_holds(&schedule, "it dies").unwrap();
-    assert!(outcome.phase == Phase::RolledBack && outcome.message.contains(LAST_WORDS), "{outcome:?}");
+    let plain = Schedule::plain(Mode::Ipvs, Mode::Nftables, Switch::Command);
+    let at_once = Schedule { tempers: [(Mode::Nftables, Temper::Dies)].into(), ..plain.clone() };
+    let changes = vec![(Duration::from_secs(15), Happening::Die(node::FIRST_PID + 1))];
+    let in_the_soak = Schedule { changes, soak: Duration::from_secs(20), ..plain };
+    for (schedule, phase) in [(at_once, Phase::RolledBack), (in_the_soak, Phase::Failed)] {
+        let outcome = assert_holds(&schedule, "it dies").unwrap();
+        assert!(outcome.phase == phase && outcome.message.contains(LAST_WORDS), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_soak_that_is_taken_up_turns_back_behind_a_current_standby() {
+    let failing = Schedule::plain(Mode::Iptables, Mode::Nftables, Switch::Command).failing_its_soak();
+    let mut world = World::new(failing.clone(), false);
+    assert_eq!(simulate(&mut world).unwrap().unwrap().phase, Phase::RolledBack);
+    for at in 1..=world.effects {
+        let schedule = Schedule { interruptions: vec![(at, Interruption::Kill)], ..failing.clone() };
+        assert_eq!(assert_holds(&schedule, "a failing soak").unwrap().phase, Phase::RolledBack, "{at}");
+    }
 }

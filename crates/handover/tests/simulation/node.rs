@@ -14,8 +14,10 @@ pub type Services = BTreeMap<u8, u8>;
 
 /// These are never deleted, so something must always serve them.
 pub const LASTING: std::ops::Range<u8> = 1..7;
+pub const FIRST_PID: i32 = 101;
 const MISROUTED: u8 = 200;
 pub const LAST_WORDS: &str = "no such table";
+const LATER: Duration = Duration::from_secs(12);
 
 /// What a kube-proxy does once it has started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +33,8 @@ pub enum Temper {
     FailsClients,
     /// It works, and ends some time after its first sync.
     DiesLater,
+    /// Its probes begin to fail once the standby has long gone.
+    FailsProbesLater,
 }
 
 #[derive(Clone, Debug)]
@@ -38,6 +42,7 @@ pub struct Proxy {
     pub mode: Mode,
     pub pid: i32,
     pub temper: Temper,
+    started: Duration,
     pub synced: [Option<Timestamp>; 2],
 }
 
@@ -85,7 +90,7 @@ pub struct Node {
     pub longest_stale: Duration,
     pub holds_packets: bool,
     pub disk: Disk,
-    pub has_died: bool,
+    pub died_at: Option<Duration>,
     /// That of the kube-proxy whose rules were copied. Its faults are no fault of a restart.
     pub earlier_temper: Option<Temper>,
     /// How long a restart and a first sync each take.
@@ -120,10 +125,10 @@ impl Node {
             longest_stale: Duration::ZERO,
             holds_packets: false,
             disk: Disk::default(),
-            has_died: false,
+            died_at: None,
             earlier_temper: None,
             delay,
-            last_pid: 100,
+            last_pid: FIRST_PID - 1,
             agenda: vec![(Duration::ZERO, Happening::Start(mode))],
             is_excused: true,
             is_exposed: false,
@@ -194,7 +199,9 @@ impl Node {
             self.standby.clone_from(&self.copy);
         }
         let stale = self.standby.iter().flatten().filter(|(service, backend)| {
-            self.is_api_watched && **backend != MISROUTED && self.api.get(service) != Some(backend)
+            (self.is_api_watched || self.keeps_standby)
+                && **backend != MISROUTED
+                && self.api.get(service) != Some(backend)
         });
         let since = |route| self.stale_since.get(&route).copied().unwrap_or(self.clock);
         self.stale_since =
@@ -214,6 +221,14 @@ impl Node {
 
     pub fn temper(&self) -> Option<Temper> {
         self.proxy.as_ref().map(|proxy| proxy.temper)
+    }
+
+    pub fn fails_probes(&self) -> bool {
+        let fails = |proxy: &Proxy| match proxy.temper {
+            Temper::FailsProbesLater => self.clock > proxy.started + LATER,
+            temper => temper == Temper::FailsProbes,
+        };
+        self.standby.is_none() && self.proxy.as_ref().is_some_and(fails)
     }
 
     pub fn is_synced(&self) -> bool {
@@ -254,7 +269,7 @@ impl Node {
             Happening::Start(mode) => self.start(mode),
             Happening::Sync(pid) if running == Some(pid) => self.sync(),
             Happening::Die(pid) if running == Some(pid) => {
-                self.has_died = true;
+                self.died_at = Some(self.clock);
                 if self.proxy.take().is_some_and(|proxy| proxy.temper == Temper::CrashLoops) {
                     self.schedule(Duration::from_secs(1), Happening::Start(self.configured));
                 }
@@ -283,7 +298,7 @@ impl Node {
         self.rules.retain(|(of, _), _| (*of == Mode::Nftables) == (mode == Mode::Nftables));
         self.last_pid += 1;
         let (pid, temper) = (self.last_pid, self.tempers.get(&mode).copied().unwrap_or(Temper::Healthy));
-        self.proxy = Some(Proxy { mode, pid, temper, synced: [None; 2] });
+        self.proxy = Some(Proxy { mode, pid, temper, started: self.clock, synced: [None; 2] });
         match temper {
             Temper::Dies | Temper::CrashLoops => {
                 self.schedule(Duration::from_millis(700), Happening::Die(pid))

@@ -25,6 +25,8 @@ pub struct Schedule {
     /// Each before the effect with this number, counted over all runs.
     pub interruptions: Vec<(usize, Interruption)>,
     pub is_standby_broken: bool,
+    /// So many times each guard fails to write or remove the standby, before it can.
+    pub guard_hiccups: u8,
     /// What is asked after each kill. `None` is the agent taking its own request up.
     pub sequels: Vec<Option<Request>>,
 }
@@ -73,6 +75,7 @@ impl Schedule {
             soak: Duration::ZERO,
             interruptions: Vec::new(),
             is_standby_broken: false,
+            guard_hiccups: 0,
             sequels: Vec::new(),
         }
     }
@@ -115,7 +118,7 @@ impl Schedule {
                 ),
             )
         };
-        Schedule {
+        let schedule = Schedule {
             operator_acts: rng.u8(..5) > 0,
             command_lag: millis(rng, 3000),
             delay: Duration::from_millis(100) + millis(rng, 2000),
@@ -134,7 +137,18 @@ impl Schedule {
                 to,
                 pick(rng, &[Command, Command, Command, Operator, Operator, Fails, DoesNothing]),
             )
-        }
+        };
+        let schedule = Schedule { guard_hiccups: pick(rng, &[0, 0, 0, 1]), ..schedule };
+        if rng.u8(..20) == 0 { schedule.failing_its_soak() } else { schedule }
+    }
+
+    /// With Services that go on changing through the way back.
+    pub fn failing_its_soak(mut self) -> Schedule {
+        let change =
+            |n: u8| (Duration::from_secs(n.into()), Happening::ChangeBackend(LASTING.start + 1 + n % 5));
+        self.changes.extend((15..35).map(change));
+        self.tempers.insert(self.to, Temper::FailsProbesLater);
+        Schedule { soak: Duration::from_secs(20), ..self }
     }
 
     pub fn is_restart(&self) -> bool {
@@ -149,7 +163,8 @@ impl Schedule {
     pub fn is_healthy(&self) -> bool {
         let is_switched =
             self.switch == Switch::Command || (self.switch == Switch::Operator && self.operator_acts);
-        is_switched && self.tempers.is_empty() && self.interruptions.is_empty()
+        let dies = self.changes.iter().any(|(_, one)| matches!(one, Happening::Die(_)));
+        is_switched && !dies && self.tempers.is_empty() && self.interruptions.is_empty()
     }
 
     pub fn options(&self) -> Options {

@@ -8,7 +8,7 @@ use proxyshift_model::{
 };
 
 use super::{Context, Move, Progress, Task};
-use crate::{Comparison, Effect, Failure, Journal, Look};
+use crate::{Compared, Effect, Failure, Journal, Look};
 
 /// A difference may be kube-proxy trailing the API by a sync, so it must last to count.
 const COMPARISONS: usize = 4;
@@ -43,7 +43,7 @@ impl Move {
     pub(super) fn judge_routes(
         &mut self,
         mut so_far: Comparisons,
-        now: Comparison,
+        now: Compared,
         cx: &mut Context,
     ) -> Progress {
         let (last_sync, summary) = (now.sync.as_ref().and_then(SyncState::latest), now.parity.to_string());
@@ -86,7 +86,7 @@ impl Move {
     fn catch_up_or_arrive(
         &mut self,
         so_far: Comparisons,
-        now: &Comparison,
+        now: &Compared,
         summary: String,
         cx: &mut Context,
     ) -> Progress {
@@ -212,8 +212,8 @@ impl Move {
             _ => {}
         }
         let released = match cx.released {
-            0 => String::new(),
-            count => format!(", {} released", counted(count, "stuck connection")),
+            None | Some(0) => String::new(),
+            Some(count) => format!(", {} released", counted(count, "stuck connection")),
         };
         self.complete(
             format!("{}{released}{}", counted(cx.report.frontends_before, "frontend"), tallied(results)),

@@ -108,8 +108,7 @@ impl Move {
         let progress = match (std::mem::replace(&mut self.task, Task::ChooseFirstStep), input) {
             (Task::End(failure), Input::Observed(look)) => return Some(self.conclude(failure, &look, cx)),
             (Task::Diagnose(failure), _) => {
-                let postmortem = std::mem::take(&mut cx.postmortem);
-                self.give_up(Failure::Explained { failure: Box::new(failure), postmortem }, cx);
+                self.give_up(failure.explained_by(std::mem::take(&mut cx.postmortem)), cx);
                 Ok(())
             }
             (_, Input::Failed(fault)) => Err(fault.into()),
@@ -285,14 +284,12 @@ impl Move {
     fn fail(&mut self, failure: Failure, cx: &mut Context) {
         let began = self.began.take();
         began.into_iter().for_each(|began| cx.end_step(self.journal.step, began, false, failure.to_string()));
-        if failure.is_kube_proxys() {
-            cx.perform_and_go_on([Effect::Diagnose]);
-            self.task = Task::Diagnose(failure);
-        } else if self.journal.is_turning_back() && self.journal.step < Step::Switch {
+        if self.journal.is_turning_back() && self.journal.step < Step::Switch {
             // The switch sees for itself whether a standby serves.
             self.go_on(cx).unwrap_or_else(|failure| self.give_up(failure, cx));
         } else {
-            self.give_up(failure, cx);
+            cx.perform_and_go_on([Effect::Diagnose]);
+            self.task = Task::Diagnose(failure);
         }
     }
 
@@ -316,7 +313,7 @@ impl Move {
     }
 
     fn end(&mut self, failure: Option<Failure>, cx: &mut Context) {
-        cx.attempt(Effect::StopGuards);
+        cx.attempt(Effect::LetGo);
         cx.observe(false);
         self.task = Task::End(failure);
     }

@@ -51,7 +51,7 @@ impl Move {
         self.felix.get_or_insert_with(|| cx.felix.clone());
         let Journal { foreign_servers, old_process, .. } = &self.journal;
         if !foreign_servers.is_empty() && self.journal.involves(Mode::Nftables) {
-            cx.attempt(Effect::GuardServers { servers: foreign_servers.clone(), old_process: *old_process });
+            cx.attempt(Effect::KeepServers { servers: foreign_servers.clone(), old_process: *old_process });
         }
         cx.perform([Effect::FindSwitch { is_restart: self.journal.is_restart() }]);
         cx.observe_after(Duration::ZERO, self.journal.is_turning_back(), self.orphan);
@@ -234,6 +234,9 @@ impl Move {
             return self.complete(format!("{goal} mode has synced {families}"), cx);
         }
         let is_switch_done = match &look.switch {
+            SwitchStatus::Failed(fault) if look.observation == Observation::Absent => {
+                return Err(Failure::NoneRuns(fault.clone()));
+            }
             SwitchStatus::Failed(fault) if !look.shows_goal(&self.journal) => {
                 return Err(fault.clone().into());
             }
