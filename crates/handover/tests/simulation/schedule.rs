@@ -119,6 +119,7 @@ impl Schedule {
             )
         };
         let schedule = Schedule {
+            guard_hiccups: u8::from(seed % 5 == 3),
             operator_acts: rng.u8(..5) > 0,
             command_lag: millis(rng, 3000),
             delay: Duration::from_millis(100) + millis(rng, 2000),
@@ -138,8 +139,7 @@ impl Schedule {
                 pick(rng, &[Command, Command, Command, Operator, Operator, Fails, DoesNothing]),
             )
         };
-        let schedule = Schedule { guard_hiccups: pick(rng, &[0, 0, 0, 1]), ..schedule };
-        if rng.u8(..20) == 0 { schedule.failing_its_soak() } else { schedule }
+        if seed.is_multiple_of(20) { schedule.failing_its_soak() } else { schedule }
     }
 
     /// With Services that go on changing through the way back.
