@@ -103,7 +103,10 @@ fn tells_the_truth(
     require(
         !is_bad || !was_new || is_back || report.probes_before.is_empty(),
         "it has accepted a kube-proxy that routes wrongly",
-    )
+    )?;
+    let has_died_early =
+        message.contains("ended before its first sync") && message.contains("mode ended: kube-proxy started");
+    require(!has_died_early || message.contains(LAST_WORDS), "it has lost kube-proxy's last words")
 }
 
 /// With every fault mended, and kube-proxy restarted by hand where it must be, an abort ends any handover.
