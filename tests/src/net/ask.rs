@@ -137,10 +137,11 @@ impl Question {
             socket.set_linger(Some(Duration::ZERO))?;
             socket.set_reuse_address(true)?;
         }
-        if self.source.is_some() || self.source_port.is_some() {
-            let source = self.source.unwrap_or(any_address(self.to));
-            socket.bind(&SocketAddr::new(source, self.source_port.unwrap_or(0)).into())?;
-        }
+        // A question put before a Service has rules leaves an untranslated conntrack entry, which for two
+        // minutes fails any connection from its port. Linux gives `bind` the odd ports and `connect` the even
+        // ones, so binding keeps questions off the ports that `Traffic` will use.
+        let source = self.source.unwrap_or(any_address(self.to));
+        socket.bind(&SocketAddr::new(source, self.source_port.unwrap_or(0)).into())?;
         socket.connect_timeout(&self.to.into(), self.timeout)?;
         if self.only_connects {
             return Ok(format!("- {}", any_address(self.to)));

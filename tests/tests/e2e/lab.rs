@@ -151,6 +151,30 @@ fn traffic_counts_what_is_lost_and_nothing_else() {
 
 #[test]
 #[ignore = "needs root: cargo lab test"]
+fn a_question_put_before_the_rules_costs_later_traffic_nothing() {
+    let lab = Lab::new();
+    // So few ports that the traffic would meet those of the questions.
+    lab.client.sh("sysctl -qw net.ipv4.ip_local_port_range='40000 40399'");
+    lab.sh("iptables -t nat -A PREROUTING -d 10.96.0.1 -j DNAT --to 10.244.0.3");
+    for _ in 0..40 {
+        assert!(!lab.client.ask(tcp("10.96.0.100:80").timeout(Duration::from_millis(10))).answered());
+    }
+    assert!(lab.sh("conntrack -L -d 10.96.0.100 -p tcp --state SYN_SENT").lines().count() > 20);
+
+    lab.sh("iptables -t nat -A PREROUTING -d 10.96.0.100 -p tcp -j DNAT --to 10.244.0.3:8080");
+    let brief = Traffic {
+        busy: 0,
+        idle: 0,
+        deadline: Duration::from_secs(5),
+        limit: Some(Duration::from_secs(1)),
+        ..Traffic::to("10.96.0.100:80")
+    };
+    let report = lab.client.traffic(brief).wait();
+    assert!(report.new > 0 && report.new_failed == 0, "{report:?}");
+}
+
+#[test]
+#[ignore = "needs root: cargo lab test"]
 fn the_api_server_enforces_rbac_and_keeps_its_objects_over_a_restart() {
     let lab = Lab::new();
     lab.api.apply("apiVersion: v1\nkind: ServiceAccount\nmetadata: {name: nobody}\n");
