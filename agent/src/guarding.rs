@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use proxyshift_cluster::Server;
 use proxyshift_driver::{ApiAccess, Handover, Host, guard};
 use proxyshift_handover::{Event, Failure, Options, Outcome, Request, Timing};
-use proxyshift_model::{HistoryEntry, Stage, TimedStep};
+use proxyshift_model::{HistoryEntry, RequestStep, TimedStep};
 use proxyshift_terminal::Exit;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
@@ -73,7 +73,7 @@ fn note(entry: &mut HistoryEntry, Outcome { phase, message, report }: &Outcome) 
     entry.end(*phase, message);
     let Some(report) = report else { return };
     let timed = |one: &Timing| TimedStep {
-        step: Stage::Handover(one.step),
+        step: RequestStep::Handover(one.step),
         seconds: one.took.as_millis() as f64 / 1e3,
         ok: one.ok,
     };

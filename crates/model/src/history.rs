@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{FlowCount, Mode, Phase, Stage, clipped, printable};
+use crate::{FlowCount, Mode, Phase, RequestStep, clipped, printable};
 
 const ON_THE_NODE: usize = 100;
 /// Every kubelet and controller that watches the Node reads these bytes.
@@ -41,7 +41,7 @@ pub struct HistoryEntry {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TimedStep {
-    pub step: Stage,
+    pub step: RequestStep,
     pub seconds: f64,
     pub ok: bool,
 }

@@ -58,7 +58,7 @@ pub use service_map::{
     Client, Frontend, FrontendAddress, Handling, NodePortAddresses, PodTraffic, Route, ServiceMap,
 };
 pub use signals::{ConntrackUse, Criteria, P99, Reading, SHORTEST_RATE, Signal, SignalVerdict};
-pub use status::{Phase, Stage, Status, keys};
+pub use status::{Phase, RequestStep, Status, keys};
 pub use step::Step;
 pub use tally::ProbeTally;
 pub use text::{clipped, counted, printable};

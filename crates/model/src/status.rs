@@ -49,7 +49,7 @@ impl fmt::Display for Phase {
 /// Where a request has got to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Stage {
+pub enum RequestStep {
     Running,
     /// For another change to the node to end.
     Waiting,
@@ -63,20 +63,20 @@ pub enum Stage {
     Other(String),
 }
 
-impl Stage {
+impl RequestStep {
     pub fn title(&self) -> &str {
         match self {
-            Stage::Running => "Working",
-            Stage::Waiting => "Waiting for another change",
-            Stage::Done => "Done",
-            Stage::Repeated => "Not run again",
-            Stage::Handover(step) => step.title(),
-            Stage::Other(name) => name,
+            RequestStep::Running => "Working",
+            RequestStep::Waiting => "Waiting for another change",
+            RequestStep::Done => "Done",
+            RequestStep::Repeated => "Not run again",
+            RequestStep::Handover(step) => step.title(),
+            RequestStep::Other(name) => name,
         }
     }
 }
 
-impl fmt::Display for Stage {
+impl fmt::Display for RequestStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(json!(self).as_str().unwrap_or_default())
     }
@@ -92,7 +92,7 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub asked_by: Option<String>,
     pub phase: Phase,
-    pub step: Stage,
+    pub step: RequestStep,
     /// The step is one of the way back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub turning_back: bool,
@@ -122,7 +122,7 @@ impl Status {
             request: clipped(request, 256),
             asked_by: None,
             phase: Phase::Running,
-            step: Stage::Running,
+            step: RequestStep::Running,
             turning_back: false,
             armed_until: None,
             message: String::new(),
@@ -136,7 +136,7 @@ impl Status {
     }
 
     pub fn finish(self, phase: Phase, message: String, summary: Value, now: Timestamp) -> Status {
-        let done = Status { step: Stage::Done, turning_back: false, armed_until: None, ..self };
+        let done = Status { step: RequestStep::Done, turning_back: false, armed_until: None, ..self };
         Status { phase, message, finished: Some(now), summary, ..done }.fitted()
     }
 
@@ -145,7 +145,7 @@ impl Status {
         match (&self.step, &self.soak) {
             (step, _) if self.turning_back => format!("Going back: {}", step.title()),
             _ if self.armed_until.is_some() => "Waiting for kube-proxy's restart".to_owned(),
-            (Stage::Handover(Step::Soak), Some(period)) => format!("Soaking for {period}"),
+            (RequestStep::Handover(Step::Soak), Some(period)) => format!("Soaking for {period}"),
             (step, _) => step.title().to_owned(),
         }
     }
@@ -169,7 +169,7 @@ impl Status {
     fn fitted(mut self) -> Status {
         self.request = clipped(&self.request, 256);
         self.asked_by = self.asked_by.map(|name| clipped(&printable(&name), 128));
-        if let Stage::Other(name) = &mut self.step {
+        if let RequestStep::Other(name) = &mut self.step {
             *name = clipped(&printable(name), 64);
         }
         self.message = clipped(&printable(&self.message), 3000);
@@ -203,7 +203,7 @@ mod tests {
     use super::*;
 
     fn finished(text: &str, summary: Value) -> Status {
-        let begun = Status { step: Stage::Other(text.into()), ..Status::begin(text, Timestamp::MIN) };
+        let begun = Status { step: RequestStep::Other(text.into()), ..Status::begin(text, Timestamp::MIN) };
         Status { message: text.into(), finished: Some(Timestamp::MIN), summary, ..begun }
     }
 

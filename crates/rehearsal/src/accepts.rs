@@ -75,12 +75,12 @@ fn try_without(node: Node<'_>, jumps: &[&Object]) -> Result<BTreeMap<Object, Str
             needed.insert(jump.clone(), reason.to_owned());
             continue;
         }
-        let (stage, mut found) = (copy.stage()?, Differences::new());
+        let (testbed, mut found) = (copy.testbed()?, Differences::new());
         // Handles differ in a twin.
-        stage.remove(node.observation, |owned| {
+        testbed.remove(node.observation, |owned| {
             matches!(&owned.object, Object::Jump { table: id, chain: from, target: to, .. } if (id, from, to) == (table, chain, target))
         })?;
-        control.compare(&stage, Phase::After, &BTreeMap::new(), &mut found)?;
+        control.compare(&testbed, Phase::After, &BTreeMap::new(), &mut found)?;
         if let Some(change) =
             found.values().flat_map(|one| &one.changes).find(|change| change.effect == Effect::Closes)
         {

@@ -8,9 +8,9 @@ use std::{
 use proxyshift_model::{Family, Mode, NodePortAddresses};
 
 use crate::{
-    Change, Effect, Error, Flow, Outcome, Phase, Target,
+    Change, Effect, Error, Fates, Flow, Phase, Target,
     copy::Copy,
-    stage::{Effort, Stage},
+    testbed::{Effort, Testbed},
     verdict::Circumstances,
 };
 
@@ -18,7 +18,7 @@ pub struct Control<'a> {
     copy: &'a Copy<'a>,
     target: Mode,
     pub flows: Vec<Flow>,
-    pub before: Vec<Outcome>,
+    pub before: Vec<Fates>,
     /// Those of `before` that were tried thoroughly.
     confirmed: BTreeSet<usize>,
 }
@@ -29,7 +29,7 @@ pub type Differences = BTreeMap<usize, Difference>;
 #[derive(Default)]
 pub struct Difference {
     /// Of the phases in which it differed.
-    pub outcomes: BTreeMap<Phase, Outcome>,
+    pub outcomes: BTreeMap<Phase, Fates>,
     /// One for each cause.
     pub changes: Vec<Change>,
 }
@@ -38,7 +38,7 @@ impl<'a> Control<'a> {
     pub fn new(copy: &'a Copy<'a>, target: Mode) -> Result<Control<'a>, Error> {
         let outcomes = copy.before.outcomes(copy.plan.flows.iter(), Effort::Glance)?;
         // A tracked connection may have outlived its Service.
-        let is_current = |(flow, outcome): &(Flow, Outcome)| {
+        let is_current = |(flow, outcome): &(Flow, Fates)| {
             let is_translated = outcome.backends().iter().any(|backend| *backend != flow.destination);
             flow.target != Target::Other || is_translated || !copy.translated.contains(flow)
         };
@@ -47,21 +47,21 @@ impl<'a> Control<'a> {
     }
 
     /// A glance finds what may differ. Only what still does after a thorough look at both sides counts.
-    /// `node_ports` says where NodePorts answer in `stage`, if that may have changed.
+    /// `node_ports` says where NodePorts answer in `testbed`, if that may have changed.
     pub fn compare(
         &mut self,
-        stage: &Stage<'_>,
+        testbed: &Testbed<'_>,
         phase: Phase,
         node_ports: &BTreeMap<Family, NodePortAddresses>,
         found: &mut Differences,
     ) -> Result<(), Error> {
         let Control { copy, target, flows, before, confirmed } = self;
-        let glances = stage.outcomes(flows.iter(), Effort::Glance)?;
+        let glances = testbed.outcomes(flows.iter(), Effort::Glance)?;
         let doubtful: Vec<usize> =
             (0..flows.len()).filter(|&index| glances[index] != before[index]).collect();
         let fresh: Vec<usize> = doubtful.iter().copied().filter(|&index| confirmed.insert(index)).collect();
-        let thoroughly = |stage: &Stage<'_>, indexes: &[usize]| {
-            stage.outcomes(indexes.iter().map(|&index| &flows[index]), Effort::Thorough)
+        let thoroughly = |testbed: &Testbed<'_>, indexes: &[usize]| {
+            testbed.outcomes(indexes.iter().map(|&index| &flows[index]), Effort::Thorough)
         };
         fresh
             .iter()
@@ -70,11 +70,11 @@ impl<'a> Control<'a> {
 
         let has_multipath = copy.image.network.routes.iter().any(|route| route.is_multipath);
         // A twin loses a stray packet now and then. What the rules do shows twice.
-        let first = doubtful.iter().copied().zip(thoroughly(stage, &doubtful)?);
+        let first = doubtful.iter().copied().zip(thoroughly(testbed, &doubtful)?);
         let differing = first
             .filter(|(index, outcome)| Effect::between(&before[*index], outcome, has_multipath).is_some());
         let doubtful: Vec<usize> = differing.map(|(index, _)| index).collect();
-        let outcomes = thoroughly(stage, &doubtful)?;
+        let outcomes = thoroughly(testbed, &doubtful)?;
         let changed = doubtful.into_iter().zip(&outcomes).filter_map(|(index, outcome)| {
             let effect = Effect::between(&before[index], outcome, has_multipath)?;
             Some((index, outcome, effect, effect.witnesses(&before[index], outcome)?))
@@ -87,7 +87,7 @@ impl<'a> Control<'a> {
             .iter()
             .map(|&(index, _, _, (old, new))| ((&flows[index], old), (&flows[index], new)))
             .unzip();
-        let traces = copy.before.trace(&old)?.into_iter().zip(stage.trace(&new)?);
+        let traces = copy.before.trace(&old)?.into_iter().zip(testbed.trace(&new)?);
 
         let changes_sides = |address: IpAddr| {
             let old = copy.services.map(Family::of(address)).map(|map| &map.node_port_addresses);

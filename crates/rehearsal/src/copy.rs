@@ -23,7 +23,7 @@ use crate::{
     AskedFlow, Error, Flow, Gap,
     error::failed_to,
     plan::{Ground, Named, Plan, Services, Topology, fill_gaps, tracked},
-    stage::Stage,
+    testbed::Testbed,
     verdict::gaps,
 };
 
@@ -62,7 +62,7 @@ pub struct Copy<'a> {
     pub node: Node<'a>,
     pub image: Image,
     pub listeners: BTreeSet<Listening>,
-    pub before: Stage<'a>,
+    pub before: Testbed<'a>,
     /// Of the twin, before anything was done to it.
     pub assessment: Assessment,
     /// Those in the twin, and all health checks.
@@ -114,9 +114,9 @@ impl Node<'_> {
 
 impl<'a> Copy<'a> {
     /// Another twin like [`Copy::before`].
-    pub fn stage(&self) -> Result<Stage<'a>, Error> {
-        let stage = Stage::build(&self.image, &self.listeners, self.node.host_root)?;
-        stage.forget_affinity(self.node.observation).map(|()| stage)
+    pub fn testbed(&self) -> Result<Testbed<'a>, Error> {
+        let testbed = Testbed::build(&self.image, &self.listeners, self.node.host_root)?;
+        testbed.forget_affinity(self.node.observation).map(|()| testbed)
     }
 
     /// With `in_service`, a node that lacks links or routes is given what it would need to serve.
@@ -197,7 +197,7 @@ impl<'a> Copy<'a> {
         let image = Image::read(network, &assessment.snapshot, &sampled)?;
         drop(assessment);
 
-        let before = Stage::build(&image, &listeners, node.host_root)?;
+        let before = Testbed::build(&image, &listeners, node.host_root)?;
         let (assessment, services) = before.twin.enter(|twin| {
             let mut assessment = before.assess(twin, node.observation);
             Services::read(&mut assessment, &planes, health_checks).map(|services| (assessment, services))

@@ -86,7 +86,7 @@ pub enum Fate {
 
 /// All that became of a flow's connections.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Outcome(pub BTreeSet<Fate>);
+pub struct Fates(pub BTreeSet<Fate>);
 
 /// `[LINK,]SOURCE,DESTINATION,PORT[/PROTOCOL]`, where the source is an address or `host`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -119,7 +119,7 @@ impl Fate {
     }
 }
 
-impl Outcome {
+impl Fates {
     pub fn backends(&self) -> BTreeSet<SocketAddr> {
         self.0.iter().filter_map(Fate::backend).collect()
     }
@@ -161,7 +161,7 @@ impl fmt::Display for Target {
 }
 
 /// The alternate form names each backend's link too.
-impl fmt::Display for Outcome {
+impl fmt::Display for Fates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MOST_BACKENDS: usize = 2;
         let (mut by_source, mut failures) = (BTreeMap::<_, Vec<String>>::new(), Vec::new());

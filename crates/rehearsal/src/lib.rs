@@ -11,13 +11,13 @@ mod plan;
 mod play;
 mod recording;
 mod rehearsal;
-mod stage;
+mod testbed;
 mod verdict;
 
 pub use accepts::needed_accepts;
 pub use copy::{Node, Recorded};
 pub use error::Error;
-pub use flow::{AskedFlow, Client, ClientKind, Fate, Flow, InvalidFlow, Origin, Outcome, Target};
+pub use flow::{AskedFlow, Client, ClientKind, Fate, Fates, Flow, InvalidFlow, Origin, Target};
 pub use play::Ending;
 pub use recording::Recording;
 pub use rehearsal::{Rehearsal, Tried, rehearse};

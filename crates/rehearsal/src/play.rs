@@ -18,7 +18,7 @@ use crate::{
     Error, Fix, Phase,
     control::{Control, Differences},
     copy::Copy,
-    stage::{Objects, Refusal, Stage, Start, run_command},
+    testbed::{Objects, Refusal, Start, Testbed, run_command},
 };
 
 pub struct Move<'a> {
@@ -71,11 +71,11 @@ impl<'a> Move<'a> {
             )
         });
         let Some(standing_by) = standing_by? else { return Ok(None) };
-        let stage = match started.transpose()? {
-            Some(Ok(stage)) => {
+        let testbed = match started.transpose()? {
+            Some(Ok(testbed)) => {
                 play.ending = Ending::KubeProxy;
-                play.node_port_addresses = self.node_port_addresses(&stage)?;
-                stage
+                play.node_port_addresses = self.node_port_addresses(&testbed)?;
+                testbed
             }
             other => {
                 play.ending = other
@@ -88,7 +88,7 @@ impl<'a> Move<'a> {
                 standing_by
             }
         };
-        control.compare(&stage, Phase::After, &play.node_port_addresses, &mut play.differences)?;
+        control.compare(&testbed, Phase::After, &play.node_port_addresses, &mut play.differences)?;
         Ok(Some(play))
     }
 
@@ -101,17 +101,17 @@ impl<'a> Move<'a> {
     }
 
     /// `None` if one of the fix's commands fails.
-    fn fixed_stage(&self, fix: &Fix) -> Result<Option<Stage<'a>>, Error> {
-        let stage = self.copy.stage()?;
+    fn fixed_testbed(&self, fix: &Fix) -> Result<Option<Testbed<'a>>, Error> {
+        let testbed = self.copy.testbed()?;
         for command in &fix.commands {
             let Some(process) = self.proxy().and_then(|proxy| proxy.process.as_ref()) else {
                 return Ok(None);
             };
-            if !stage.twin.enter(|twin| run_command(twin, process, command))? {
+            if !testbed.twin.enter(|twin| run_command(twin, process, command))? {
                 return Ok(None);
             }
         }
-        Ok(Some(stage))
+        Ok(Some(testbed))
     }
 
     /// The standby serves in front of the old rules, and then alone.
@@ -119,24 +119,24 @@ impl<'a> Move<'a> {
         &self,
         fix: &Fix,
         mut judge: Option<(&mut Control<'_>, &mut Differences)>,
-    ) -> Result<Option<Stage<'a>>, Error> {
-        let Some(stage) = self.fixed_stage(fix)? else { return Ok(None) };
+    ) -> Result<Option<Testbed<'a>>, Error> {
+        let Some(testbed) = self.fixed_testbed(fix)? else { return Ok(None) };
         let mut compare = |phase| {
             judge
                 .as_mut()
-                .map_or(Ok(()), |(control, found)| control.compare(&stage, phase, &BTreeMap::new(), found))
+                .map_or(Ok(()), |(control, found)| control.compare(&testbed, phase, &BTreeMap::new(), found))
         };
         if !fix.commands.is_empty() {
             compare(Phase::Fixed)?;
         }
-        self.serve(&stage, &self.maps())?;
+        self.serve(&testbed, &self.maps())?;
         compare(Phase::During)?;
         // Between ipvs and iptables modes, which share chains, the old rules go only once the new are there.
         if self.involves(Mode::Nftables) {
-            stage.remove(&self.moved(), |owned| owned.usage != Usage::Live)?;
+            testbed.remove(&self.moved(), |owned| owned.usage != Usage::Live)?;
             compare(Phase::During)?;
         }
-        Ok(Some(stage))
+        Ok(Some(testbed))
     }
 
     fn maps(&self) -> Maps {
@@ -145,11 +145,11 @@ impl<'a> Move<'a> {
         maps
     }
 
-    fn serve(&self, stage: &Stage<'_>, maps: &Maps) -> Result<(), Error> {
+    fn serve(&self, testbed: &Testbed<'_>, maps: &Maps) -> Result<(), Error> {
         let options = standby::Options { masquerade_host: self.involves(Mode::Ipvs), ..Default::default() };
         let precedence = standby::Precedence::read(&self.copy.assessment);
         let routes = standby::Routes { maps: maps.clone(), precedence, ..Default::default() };
-        Ok(stage.twin.enter(|_| standby::Tables::write(&routes, options).map(drop))?)
+        Ok(testbed.twin.enter(|_| standby::Tables::write(&routes, options).map(drop))?)
     }
 
     /// Like nftables mode, the standby accepts nothing on Services' behalf. It only needs that mode's addresses.
@@ -191,14 +191,14 @@ impl<'a> Move<'a> {
     }
 
     /// A twin as the target kube-proxy leaves it after its first sync.
-    fn start(&self, proxy: &KubeProxy, fix: &Fix) -> Result<Result<Stage<'a>, Refusal>, Error> {
+    fn start(&self, proxy: &KubeProxy, fix: &Fix) -> Result<Result<Testbed<'a>, Refusal>, Error> {
         let process = proxy.process.as_ref().ok_or(Error::ProxyHidden)?;
         // Settings that we cannot read are for kube-proxy itself to refuse.
         let stored = &proxy.stored.clone().or_else(|| as_given(process)).ok_or(Error::ProxyHidden)?;
         let (Copy { services, assessment, listeners, .. }, moved) = (self.copy, self.moved());
-        let Some(mut stage) = self.fixed_stage(fix)? else { return Ok(Err(Refusal(Vec::new()))) };
-        stage.remove(&moved, |owned| owned.usage != Usage::Live)?;
-        stage.listen(&listeners.iter().filter(|one| !one.is_held).copied().collect())?;
+        let Some(mut testbed) = self.fixed_testbed(fix)? else { return Ok(Err(Refusal(Vec::new()))) };
+        testbed.remove(&moved, |owned| owned.usage != Usage::Live)?;
+        testbed.listen(&listeners.iter().filter(|one| !one.is_held).copied().collect())?;
 
         let start = Start {
             process,
@@ -208,14 +208,14 @@ impl<'a> Move<'a> {
             families: services.families(),
         };
         let has_rules = |twin: &Inside<'_>| {
-            let now = stage.assess(twin, &moved);
+            let now = testbed.assess(twin, &moved);
             let serving = now
                 .programmed
                 .iter()
                 .filter(|plane| plane.mode == self.target && !now.frontends(**plane).is_empty());
             start.families.iter().all(|&family| serving.clone().any(|plane| plane.family == family))
         };
-        let started = stage.twin.enter(|twin| {
+        let started = testbed.twin.enter(|twin| {
             let started = start.run(twin, self.objects(proxy), || has_rules(twin))?;
             // The node may be in the middle of a handover.
             standby::remove()?;
@@ -231,9 +231,9 @@ impl<'a> Move<'a> {
             Ok(listeners) => listeners,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        stage.listen(&listeners)?;
-        stage.forget_affinity(&moved)?;
-        Ok(Ok(stage))
+        testbed.listen(&listeners)?;
+        testbed.forget_affinity(&moved)?;
+        Ok(Ok(testbed))
     }
 
     fn objects(&self, proxy: &KubeProxy) -> Objects {
@@ -255,9 +255,12 @@ impl<'a> Move<'a> {
         )
     }
 
-    fn node_port_addresses(&self, stage: &Stage<'_>) -> Result<BTreeMap<Family, NodePortAddresses>, Error> {
-        stage.twin.enter(|twin| {
-            let assessment = stage.assess(twin, &self.moved());
+    fn node_port_addresses(
+        &self,
+        testbed: &Testbed<'_>,
+    ) -> Result<BTreeMap<Family, NodePortAddresses>, Error> {
+        testbed.twin.enter(|twin| {
+            let assessment = testbed.assess(twin, &self.moved());
             let planes = assessment.programmed.iter().filter(|plane| plane.mode == self.target);
             Ok(planes
                 .map(|&plane| (plane.family, routes::settings(&assessment, plane).node_port_addresses))

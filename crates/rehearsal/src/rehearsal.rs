@@ -9,7 +9,7 @@ use proxyshift_model::{Family, FlowCount, Mode, NodePortAddresses, counted};
 use serde::Serialize;
 
 use crate::{
-    AskedFlow, Cause, Change, Effect, Ending, Error, Fix, Flow, Gap, GapKind, Node, Origin, Outcome, Phase,
+    AskedFlow, Cause, Change, Effect, Ending, Error, Fates, Fix, Flow, Gap, GapKind, Node, Origin, Phase,
     control::{Control, Difference},
     copy::Copy,
     play::{Move, Play},
@@ -31,9 +31,9 @@ pub struct Rehearsal {
 pub struct Tried {
     #[serde(flatten)]
     pub flow: Flow,
-    pub before: Outcome,
-    pub during: Outcome,
-    pub after: Outcome,
+    pub before: Fates,
+    pub during: Fates,
+    pub after: Fates,
     pub changed: bool,
     /// One for each cause.
     pub changes: Vec<Change>,
@@ -102,7 +102,7 @@ pub fn rehearse(
     not_rehearsed.sort_by_key(|gap| gap.kind);
 
     let Play { mut differences, ending, node_port_addresses } = play;
-    let tried = |(index, (flow, before)): (usize, (Flow, Outcome))| {
+    let tried = |(index, (flow, before)): (usize, (Flow, Fates))| {
         let Difference { outcomes, changes } = differences.remove(&index).unwrap_or_default();
         let [during, after] =
             [Phase::During, Phase::After].map(|phase| outcomes.get(&phase).unwrap_or(&before).clone());

@@ -1,7 +1,7 @@
 //! What a node needs during its turn, whatever holds the rollout.
 
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Stage, Step};
+use proxyshift_model::{RequestStep, Step};
 
 use crate::{Action, ActionKind, Goal, Member, progress::Judge, status::Run, turn::Turn};
 
@@ -37,8 +37,9 @@ pub fn follow(node: &Member, judge: &Judge<'_>, is_prepared: bool, is_attended: 
     if judge.goal.is_back() && !is_wanted && !is_restart {
         return action(ActionKind::Abort, turn.clone());
     }
-    let is_stuck =
-        !is_attended && status.step == Stage::Handover(Step::Prepare) && turn.asked + TO_BEGIN < judge.now;
+    let is_stuck = !is_attended
+        && status.step == RequestStep::Handover(Step::Prepare)
+        && turn.asked + TO_BEGIN < judge.now;
     let obstacle = is_stuck.then(|| format!("It could not begin. {}", status.message))?;
     action(ActionKind::Abort, Turn { obstacle: Some(obstacle), ..turn.clone() })
 }

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use proxyshift_model::{Mode, Stage, Status, Step, Verdict};
+use proxyshift_model::{Mode, RequestStep, Status, Step, Verdict};
 
 use crate::turn::Turn;
 
@@ -37,7 +37,8 @@ pub struct Member {
 impl Member {
     /// In its turn, its standby serves until the next kube-proxy has synced.
     pub fn awaits_kube_proxy(&self) -> bool {
-        let is_waiting = |status: &Status| matches!(status.step, Stage::Handover(Step::Switch | Step::Sync));
+        let is_waiting =
+            |status: &Status| matches!(status.step, RequestStep::Handover(Step::Switch | Step::Sync));
         self.is_in_turn() && self.status.as_ref().is_some_and(is_waiting)
     }
 

@@ -1,7 +1,7 @@
 //! Where one node stands on its way to a goal.
 
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Mode, Phase, Stage, Status, Step, Verdict, keys};
+use proxyshift_model::{Mode, Phase, RequestStep, Status, Step, Verdict, keys};
 
 use crate::{
     Agent, Goal, Member,
@@ -54,13 +54,13 @@ impl Judge<'_> {
         }
         let running = node.status.as_ref().filter(|status| !status.phase.is_final());
         let moving = Progress::Moving {
-            is_soaking: running.is_some_and(|status| status.step == Stage::Handover(Step::Soak)),
+            is_soaking: running.is_some_and(|status| status.step == RequestStep::Handover(Step::Soak)),
         };
         if node.open_turn().is_some() && (node.not_ready_since.is_none() || self.goal.is_back()) {
             return moving;
         }
         let has_succeeded = end.is_some_and(|end| end.result == Ending::Succeeded);
-        let is_handing_over = running.is_some_and(|status| matches!(status.step, Stage::Handover(_)));
+        let is_handing_over = running.is_some_and(|status| matches!(status.step, RequestStep::Handover(_)));
         if !is_handing_over && self.has_arrived(node, has_succeeded) {
             return Progress::Done;
         }

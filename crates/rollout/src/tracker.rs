@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Action, Mode, Phase, Request, Stage, Status, Step, keys};
+use proxyshift_model::{Action, Mode, Phase, Request, RequestStep, Status, Step, keys};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -127,13 +127,15 @@ impl Tracker {
     pub fn arming(&self, now: Timestamp) -> Arming {
         let statuses = || self.open.values().map(|open| open.status.as_ref());
         let until = statuses().filter_map(|status| status?.armed_until).min();
-        let is_armed = |status: &Status| matches!(status.step, Stage::Handover(step) if step >= Step::Switch);
+        let is_armed =
+            |status: &Status| matches!(status.step, RequestStep::Handover(step) if step >= Step::Switch);
         if self.has_failure()
             || statuses().flatten().any(|status| status.turning_back)
             || until.is_some_and(|until| until <= now)
         {
             let is_past = |status: &Status| {
-                !status.turning_back && matches!(status.step, Stage::Handover(step) if step > Step::Switch)
+                !status.turning_back
+                    && matches!(status.step, RequestStep::Handover(step) if step > Step::Switch)
             };
             let has_begun = statuses().flatten().any(is_past) || self.replies.values().any(Reply::is_success);
             if has_begun { Arming::TooLate } else { Arming::Failed }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Phase, Stage, Status, Step, keys};
+use proxyshift_model::{Phase, RequestStep, Status, Step, keys};
 use proxyshift_rollout::{Arming, Node, Nodes, Tracker};
 use serde_json::json;
 
@@ -16,7 +16,7 @@ fn at(second: i64) -> Timestamp {
 
 /// As it is at `now`, if it arms at `armed`.
 fn node(armed: i64, now: i64) -> Node {
-    let in_step = |step| Status { step: Stage::Handover(step), ..Status::begin("migrate@1", at(0)) };
+    let in_step = |step| Status { step: RequestStep::Handover(step), ..Status::begin("migrate@1", at(0)) };
     let status = match now - armed {
         ..0 => in_step(Step::Prepare),
         0..TIMEOUT => Status { armed_until: Some(at(armed + TIMEOUT)), ..in_step(Step::Switch) },
@@ -70,7 +70,7 @@ fn a_fleet_counts_as_armed_only_while_every_node_is() {
 fn once_the_restarts_have_begun_a_failure_disarms_nobody() {
     let mut tracker = Tracker::default();
     ["a", "b"].into_iter().for_each(|name| tracker.follow(name, "migrate@1", at(0)));
-    let syncing = Status { step: Stage::Handover(Step::Sync), ..Status::begin("migrate@1", at(0)) };
+    let syncing = Status { step: RequestStep::Handover(Step::Sync), ..Status::begin("migrate@1", at(0)) };
     let nodes = [("a".into(), node(0, TIMEOUT + 1)), ("b".into(), with_status(&syncing, TIMEOUT + 1))];
     tracker.update(&nodes.into(), at(TIMEOUT + 1));
     assert_eq!(tracker.arming(at(TIMEOUT + 1)), Arming::TooLate);

@@ -2,7 +2,7 @@
 
 use proxyshift_driver::{pending, request_abort};
 use proxyshift_handover::{self as handover, Attempt, Event, Options};
-use proxyshift_model::{Action, Mode, Phase, Request, Stage, Status, Step, clipped, keys, printable};
+use proxyshift_model::{Action, Mode, Phase, Request, RequestStep, Status, Step, clipped, keys, printable};
 use proxyshift_state::Error;
 use serde_json::json;
 use tracing::warn;
@@ -28,7 +28,7 @@ impl Queue<'_> {
         match event {
             Event::Began { step, attempt, is_turning_back } => {
                 (status.step, status.turning_back, status.armed_until) =
-                    (Stage::Handover(*step), *is_turning_back, None);
+                    (RequestStep::Handover(*step), *is_turning_back, None);
                 // It prepares again after a wait for a slot, whose advice no longer holds.
                 if *step == Step::Prepare {
                     status.message.clear();
@@ -138,7 +138,7 @@ impl Queue<'_> {
             runner.abort();
         }
         self.in_handover = true;
-        self.show(Status { step: Stage::Running, message: String::new(), ..status.clone() });
+        self.show(Status { step: RequestStep::Running, message: String::new(), ..status.clone() });
         None
     }
 

@@ -6,7 +6,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use jiff::Timestamp;
 use proxyshift_driver::Host;
-use proxyshift_model::{Action, Mode, Phase, Request, Stage, Status, printable};
+use proxyshift_model::{Action, Mode, Phase, Request, RequestStep, Status, printable};
 use proxyshift_state::Error;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
@@ -185,11 +185,11 @@ impl<'a> Queue<'a> {
                 self.conclude(status, outcome, refresh);
                 return true;
             }
-            Try::Busy if status.step == Stage::Waiting && self.ledger.latest() == Some(&status) => {}
+            Try::Busy if status.step == RequestStep::Waiting && self.ledger.latest() == Some(&status) => {}
             Try::Busy => {
                 info!(request = status.request, "request waits for another change to end");
                 let message = "Another proxyshift is changing this node".into();
-                self.show(Status { step: Stage::Waiting, message, ..status });
+                self.show(Status { step: RequestStep::Waiting, message, ..status });
             }
         }
         false
@@ -239,10 +239,10 @@ fn asker(status: &Status) -> String {
 
 /// An earlier outcome, marked so that nobody takes it for a new one.
 fn repeated(earlier: Status, request: String) -> Status {
-    if earlier.step == Stage::Repeated || earlier.phase == Phase::Rejected {
+    if earlier.step == RequestStep::Repeated || earlier.phase == Phase::Rejected {
         return Status { request, ..earlier };
     }
     let message =
         format!("Not run again: give it a new @ID for that. At {:.0}: {}", earlier.started, earlier.message);
-    Status { request, step: Stage::Repeated, message, ..earlier }
+    Status { request, step: RequestStep::Repeated, message, ..earlier }
 }

@@ -40,7 +40,7 @@ pub(super) struct Dispatch<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum Pass {
     Translating,
     Filtering(Clients),
 }
@@ -52,20 +52,20 @@ impl<'a> Dispatch<'a> {
         if let (Mode::Nftables, Some(table)) = (plane.mode, nat) {
             for (chain, base) in table.hooked() {
                 let early = base.priority < DESTINATION_NAT_PRIORITY;
-                let stage = match (base.kind, base.hook) {
-                    (ChainKind::Nat, Hook::Prerouting) => Stage::Translating,
+                let pass = match (base.kind, base.hook) {
+                    (ChainKind::Nat, Hook::Prerouting) => Pass::Translating,
                     (ChainKind::Nat, _) => continue,
-                    (_, Hook::Prerouting) if early => Stage::Filtering(Clients::POD.with(Clients::OUTSIDE)),
-                    (_, Hook::Output) if early => Stage::Filtering(Clients::HOST),
-                    _ => Stage::Filtering(Clients::NONE),
+                    (_, Hook::Prerouting) if early => Pass::Filtering(Clients::POD.with(Clients::OUTSIDE)),
+                    (_, Hook::Output) if early => Pass::Filtering(Clients::HOST),
+                    _ => Pass::Filtering(Clients::NONE),
                 };
-                dispatch.scan(table, plane.family, chain, stage, 0);
+                dispatch.scan(table, plane.family, chain, pass, 0);
             }
         } else if plane.mode == Mode::Iptables {
-            nat.inspect(|nat| dispatch.scan(nat, plane.family, "KUBE-SERVICES", Stage::Translating, 0));
+            nat.inspect(|nat| dispatch.scan(nat, plane.family, "KUBE-SERVICES", Pass::Translating, 0));
             for chain in ["KUBE-PROXY-FIREWALL", "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES"] {
                 filter.inspect(|filter| {
-                    dispatch.scan(filter, plane.family, chain, Stage::Filtering(Clients::NONE), 0)
+                    dispatch.scan(filter, plane.family, chain, Pass::Filtering(Clients::NONE), 0)
                 });
             }
         }
@@ -82,11 +82,11 @@ impl<'a> Dispatch<'a> {
         entries.filter_map(|entry| entry.action.chain()).map(str::to_owned).collect()
     }
 
-    fn scan(&mut self, table: &'a Table, family: Family, chain: &'a str, stage: Stage, depth: usize) {
+    fn scan(&mut self, table: &'a Table, family: Family, chain: &'a str, pass: Pass, depth: usize) {
         for rule in table.rules(chain) {
             if depth > 4
                 || !rule.is_understood()
-                || self.take_in(table, family, chain, rule, stage, depth).is_none()
+                || self.take_in(table, family, chain, rule, pass, depth).is_none()
             {
                 self.decoded.note_unknown(chain, rule);
             }
@@ -99,7 +99,7 @@ impl<'a> Dispatch<'a> {
         family: Family,
         chain: &'a str,
         rule: &'a Rule,
-        stage: Stage,
+        pass: Pass,
         depth: usize,
     ) -> Option<()> {
         let entry = Entry { chain, rule, action: &rule.action };
@@ -111,23 +111,23 @@ impl<'a> Dispatch<'a> {
             let is_local =
                 chain == "KUBE-NODEPORTS" || rule.required().any(|test| *test == Test::DestinationIsLocal);
             (is_local == frontend.ip().is_none()).then_some(())?;
-            return self.add(table, frontend, entry, stage);
+            return self.add(table, frontend, entry, pass);
         }
-        if matches!(stage, Stage::Translating) && shapes::only_marks(rule) {
+        if matches!(pass, Pass::Translating) && shapes::only_marks(rule) {
             let is_ahead = self.frontends.values().all(|entries| entries.translating.is_empty());
             return is_ahead.then(|| self.marking.push(entry));
         }
         shapes::changes_nothing(rule).then_some(())?;
         let closes_cluster_ips = chain == "cluster-ips-check";
-        match (&rule.action, stage) {
+        match (&rule.action, pass) {
             (Action::VerdictMap(lookup), _) => {
                 let for_node_ports = lookup.key == [Field::Protocol, Field::DestinationPort];
                 // This map only rejects loopback NodePorts, which the standby does not serve then.
                 if lookup.set == "localhost-nodeport-reject-ports" {
                     return destinations(table, only(&tests)?)?.iter().all(is_loopback).then_some(());
                 }
-                match stage {
-                    Stage::Translating if for_node_ports => {
+                match pass {
+                    Pass::Translating if for_node_ports => {
                         (!std::mem::replace(&mut self.has_node_ports, true)).then_some(())?;
                         self.add_node_port_addresses(table, &tests)?
                     }
@@ -139,26 +139,26 @@ impl<'a> Dispatch<'a> {
                 for element in table.sets.get(&lookup.set)?.elements.as_ref()? {
                     let Value::Verdict(action) = &element.value else { return None };
                     let frontend = frontend_of_element(family, lookup, element)?;
-                    self.add(table, frontend, Entry { action, ..entry }, stage)?;
+                    self.add(table, frontend, Entry { action, ..entry }, pass)?;
                 }
             }
-            (Action::Jump(target), Stage::Translating) if target == "KUBE-NODEPORTS" => {
+            (Action::Jump(target), Pass::Translating) if target == "KUBE-NODEPORTS" => {
                 // With several addresses there are several jumps to the one chain.
                 let first = !std::mem::replace(&mut self.has_node_ports, true);
                 self.add_node_port_addresses(table, &tests)?;
                 if first {
-                    self.scan(table, family, target, stage, depth + 1);
+                    self.scan(table, family, target, pass, depth + 1);
                 }
             }
             (Action::Jump(target), _)
                 if tests.is_empty() && !catalogue::is_per_service(&table.id, target) =>
             {
-                self.scan(table, family, target, stage, depth + 1);
+                self.scan(table, family, target, pass, depth + 1);
             }
-            (Action::Reject, Stage::Filtering(Clients::NONE)) if closes_cluster_ips => {
+            (Action::Reject, Pass::Filtering(Clients::NONE)) if closes_cluster_ips => {
                 self.decoded.map.closed_addresses.extend(addresses(table, only(&tests)?)?);
             }
-            (Action::Drop, Stage::Filtering(Clients::NONE)) if closes_cluster_ips => {
+            (Action::Drop, Pass::Filtering(Clients::NONE)) if closes_cluster_ips => {
                 self.decoded.map.dropped_ranges.extend(destinations(table, only(&tests)?)?)
             }
             _ => return None,
@@ -166,9 +166,9 @@ impl<'a> Dispatch<'a> {
         Some(())
     }
 
-    fn add(&mut self, table: &Table, frontend: Frontend, entry: Entry<'a>, stage: Stage) -> Option<()> {
-        let is_usual = match (stage, entry.action) {
-            (Stage::Translating, action) => {
+    fn add(&mut self, table: &Table, frontend: Frontend, entry: Entry<'a>, pass: Pass) -> Option<()> {
+        let is_usual = match (pass, entry.action) {
+            (Pass::Translating, action) => {
                 catalogue::is_per_service(&table.id, action.chain()?) || shapes::is_shared(action.chain()?)
             }
             (_, Action::Goto(target)) => target == "reject-chain" || target.starts_with("firewall-"),
@@ -176,9 +176,9 @@ impl<'a> Dispatch<'a> {
         };
         is_usual.then_some(())?;
         let entries = self.frontends.entry(frontend).or_default();
-        match stage {
-            Stage::Translating => entries.translating.push(entry),
-            Stage::Filtering(early) => entries.filtering.push((entry, early)),
+        match pass {
+            Pass::Translating => entries.translating.push(entry),
+            Pass::Filtering(early) => entries.filtering.push((entry, early)),
         }
         Some(())
     }

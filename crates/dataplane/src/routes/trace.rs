@@ -18,7 +18,7 @@ use crate::ipvs_sets::IpvsSets;
 
 /// What the rules did to one frontend's packets.
 #[derive(Debug, Default)]
-pub(super) struct Outcome {
+pub(super) struct Treatment {
     pub masqueraded: Clients,
     pub rejected: Clients,
     pub dropped: Clients,
@@ -27,7 +27,7 @@ pub(super) struct Outcome {
     pub affinity: Option<u32>,
 }
 
-impl Outcome {
+impl Treatment {
     pub fn forwarding(&self, client: Client) -> Option<Handling> {
         let mut backends: Vec<_> =
             self.backends.iter().filter(|(_, to)| to.has(client)).map(|(backend, _)| *backend).collect();
@@ -58,7 +58,7 @@ struct Trip<'a> {
     frontend: Frontend,
     /// For a NodePort in ipvs mode, the address that it was found at.
     local_address: Option<IpAddr>,
-    outcome: Outcome,
+    treatment: Treatment,
     /// The list that the endpoint's chain has just put the client in.
     remembered_in: Option<&'a str>,
     depth: usize,
@@ -98,17 +98,17 @@ impl<'a> Tracer<'a> {
         local_address: Option<IpAddr>,
         clients: Clients,
         entries: impl Iterator<Item = Entry<'a>>,
-    ) -> Outcome {
+    ) -> Treatment {
         let mut trip = Trip {
             table,
             frontend,
             local_address,
-            outcome: Outcome::default(),
+            treatment: Treatment::default(),
             remembered_in: None,
             depth: 0,
         };
         self.run(&mut trip, entries, clients);
-        trip.outcome
+        trip.treatment
     }
 
     /// Returns the clients that come back without a verdict.
@@ -150,14 +150,14 @@ impl<'a> Tracer<'a> {
     fn step(&mut self, trip: &mut Trip<'a>, entry: Entry<'a>, clients: Clients) -> Option<Onward> {
         let passed = Onward { next: clients, returned: Clients::NONE };
         // Those whom the source ranges turned away would get a route of their own.
-        if trip.depth == 0 && trip.outcome.allowed_sources.is_some() {
+        if trip.depth == 0 && trip.treatment.allowed_sources.is_some() {
             return None;
         }
         if is_hairpin(trip.table, entry) {
             return Some(passed);
         }
         if let Some(allowed) = source_ranges(trip.table, entry) {
-            trip.outcome.allowed_sources.get_or_insert_default().extend(allowed);
+            trip.treatment.allowed_sources.get_or_insert_default().extend(allowed);
             // From here on, the clients are those inside the ranges.
             entry.action.chain().map(|target| self.enter(trip, target, clients));
             return Some(passed);
@@ -176,7 +176,7 @@ impl<'a> Tracer<'a> {
                 Effect::SetMark { keep, flip }
                     if self.decoded.map.masquerade_mark == Some(*flip) && *keep == !flip =>
                 {
-                    trip.outcome.masqueraded = trip.outcome.masqueraded.with(taken);
+                    trip.treatment.masqueraded = trip.treatment.masqueraded.with(taken);
                 }
                 Effect::Remember(list) => trip.remembered_in = Some(list),
                 Effect::Nfacct(_) | Effect::Observe => {}
@@ -195,13 +195,13 @@ impl<'a> Tracer<'a> {
             Action::Continue => onward.next = clients,
             Action::Return => onward.returned = clients,
             Action::Accept => {}
-            Action::Drop => trip.outcome.dropped = trip.outcome.dropped.with(clients),
-            Action::Reject => trip.outcome.rejected = trip.outcome.rejected.with(clients),
+            Action::Drop => trip.treatment.dropped = trip.treatment.dropped.with(clients),
+            Action::Reject => trip.treatment.rejected = trip.treatment.rejected.with(clients),
             Action::Jump(target) => onward.next = self.enter(trip, target, clients),
             Action::Goto(target) => onward.returned = self.enter(trip, target, clients),
             Action::Dnat { address, port } => {
                 let backend = SocketAddr::new(*address, (*port)?);
-                trip.outcome.backends.push((backend, clients));
+                trip.treatment.backends.push((backend, clients));
                 self.decoded.affinity_lists.extend(
                     trip.remembered_in.take().map(|list| ((trip.frontend, backend), list.to_owned())),
                 );
@@ -216,7 +216,7 @@ impl<'a> Tracer<'a> {
                             let mut value = KeyReader(value);
                             let backend =
                                 SocketAddr::new(value.address(trip.frontend.family())?, value.port()?);
-                            trip.outcome.backends.push((backend, clients));
+                            trip.treatment.backends.push((backend, clients));
                         }
                         _ => return None,
                     }
@@ -240,7 +240,7 @@ impl<'a> Tracer<'a> {
                 matches!((test, entry.action), (Test::Unknown(name), Action::Accept) if name == "physdev");
             if affinity.is_some() || undecided || *test == Test::Chance {
                 (!shapes::only_marks(entry.rule)).then_some(())?;
-                trip.outcome.affinity = affinity.or(trip.outcome.affinity);
+                trip.treatment.affinity = affinity.or(trip.treatment.affinity);
                 admitted.partly = true;
                 continue;
             }

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use proxyshift_cluster::{Error, Rest};
 use proxyshift_fleet::{Fleet, NODES};
-use proxyshift_model::{Stage, Status, keys};
+use proxyshift_model::{RequestStep, Status, keys};
 use proxyshift_rollout::{Change, Node, Reply, Tracker, some_of};
 use proxyshift_terminal::{BAD, Format, GOOD, PLAIN, progress};
 use serde_json::{Value, json};
@@ -148,7 +148,7 @@ impl Requests {
 
 /// An agent puts each new notice in front of its message.
 fn news(before: Option<&Status>, now: &Status, with_steps: bool) -> Option<String> {
-    let (step, message) = before.map_or((&Stage::Running, ""), |old| (&old.step, &old.message));
+    let (step, message) = before.map_or((&RequestStep::Running, ""), |old| (&old.step, &old.message));
     match now.message.strip_suffix(message).unwrap_or(&now.message).trim() {
         "" => (now.step != *step && with_steps).then(|| now.activity()),
         notice => Some(notice.to_owned()),

@@ -7,7 +7,7 @@ use std::{
 
 use proxyshift_model::{Finding, Mode, Severity, counted};
 use proxyshift_rehearsal::{
-    Cause, Change, Effect, Ending, Gap, GapKind, Origin, Outcome, Phase, Rehearsal, Tried,
+    Cause, Change, Effect, Ending, Fates, Gap, GapKind, Origin, Phase, Rehearsal, Tried,
 };
 
 use super::proxy::configure;
@@ -83,7 +83,7 @@ fn line(tried: &Tried, change: &Change) -> String {
     let when = if change.phase == Phase::After { "after" } else { "during" };
     let in_use = if tried.flow.origin == Origin::Tracked { ", in use" } else { "" };
     let rule = change.rule.as_ref().map(|rule| format!("; decided by {rule}")).unwrap_or_default();
-    let words = |outcome: &Outcome| {
+    let words = |outcome: &Fates| {
         if change.effect == Effect::OtherLink { format!("{outcome:#}") } else { outcome.to_string() }
     };
     format!(

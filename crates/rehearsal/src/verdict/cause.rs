@@ -9,7 +9,7 @@ use proxyshift_model::{Family, Frontend, Handling, Mode};
 use serde::{Serialize, Serializer};
 
 use super::{Trace, trace::Step};
-use crate::{ClientKind, Fate, Flow, Outcome, Target, plan::Services};
+use crate::{ClientKind, Fate, Fates, Flow, Target, plan::Services};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Change {
@@ -17,7 +17,7 @@ pub struct Change {
     pub effect: Effect,
     pub cause: Cause,
     /// What became of the flow in that phase.
-    pub outcome: Outcome,
+    pub outcome: Fates,
     #[serde(serialize_with = "as_text")]
     pub rule: Option<Step>,
 }
@@ -80,8 +80,8 @@ pub struct Circumstances<'a> {
 
 impl Effect {
     /// `None` if the two are the same.
-    pub fn between(before: &Outcome, after: &Outcome, has_multipath: bool) -> Option<Effect> {
-        let sources = |outcome: &Outcome| {
+    pub fn between(before: &Fates, after: &Fates, has_multipath: bool) -> Option<Effect> {
+        let sources = |outcome: &Fates| {
             let source = |fate: &Fate| {
                 if let Fate::Answered { backend, source, .. } = fate {
                     Some((*backend, *source))
@@ -92,7 +92,7 @@ impl Effect {
             BTreeSet::from_iter(outcome.0.iter().filter_map(source))
         };
         let (old, new) = (before.backends(), after.backends());
-        let failures = |outcome: &Outcome| {
+        let failures = |outcome: &Fates| {
             Vec::from_iter(outcome.0.iter().filter(|fate| fate.backend().is_none()).cloned())
         };
         Some(match () {
@@ -107,8 +107,8 @@ impl Effect {
     }
 
     /// A fate of each side that shows the difference.
-    pub fn witnesses<'a>(self, before: &'a Outcome, after: &'a Outcome) -> Option<(&'a Fate, &'a Fate)> {
-        let pick = |own: &'a Outcome, other: &'a Outcome, fails: bool| {
+    pub fn witnesses<'a>(self, before: &'a Fates, after: &'a Fates) -> Option<(&'a Fate, &'a Fate)> {
+        let pick = |own: &'a Fates, other: &'a Fates, fails: bool| {
             own.0.iter().max_by_key(|fate| (fate.backend().is_none() == fails, !other.0.contains(fate)))
         };
         pick(before, after, self == Effect::Opens).zip(pick(after, before, self == Effect::Closes))
@@ -120,7 +120,7 @@ impl Circumstances<'_> {
         &self,
         flow: &Flow,
         effect: Effect,
-        was: &Outcome,
+        was: &Fates,
         [before, after]: [&Trace; 2],
     ) -> (Cause, Option<Step>) {
         let stop = match effect {
@@ -265,7 +265,7 @@ mod tests {
     use super::*;
 
     /// `a1` is backend a, which sees source 1; `a1'` is the same by another link.
-    fn outcome(text: &str) -> Outcome {
+    fn outcome(text: &str) -> Fates {
         let fate = |word: &str| match word.as_bytes() {
             b"dropped" => Fate::Dropped,
             b"rejected" => Fate::Rejected,
@@ -276,7 +276,7 @@ mod tests {
             },
             _ => unreachable!(),
         };
-        Outcome(text.split(' ').map(fate).collect())
+        Fates(text.split(' ').map(fate).collect())
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use proxyshift_model::{Ended, NodeRecord, Phase, Stage, Status, Step, keys};
+use proxyshift_model::{Ended, NodeRecord, Phase, RequestStep, Status, Step, keys};
 use proxyshift_rollout::{Action, ActionKind, Facts, Member, Node, RolloutStatus, Spec, decide};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -99,7 +99,7 @@ impl Cluster {
     }
 
     pub fn reach(&mut self, name: &str, step: Step) {
-        self.show(name, |status| status.step = Stage::Handover(step));
+        self.show(name, |status| status.step = RequestStep::Handover(step));
     }
 
     pub fn show(&mut self, name: &str, change: impl FnOnce(&mut Status)) {

@@ -12,7 +12,7 @@ use super::{
         Tone::{Bad, Good, Open, Plain},
     },
     measures::{Measure, PARITY, PROBES, SIGNALS, VERIFY},
-    outcome::Outcome,
+    outcome::NodeOutcome,
     review::{PoolReview, Review, Verdict, exceptions_text, gaps_text},
 };
 use crate::commands::audit::pools::{Finding, modes_text, tally};
@@ -113,7 +113,7 @@ fn overview(review: &PoolReview) -> Vec<Cell> {
 
 /// Nodes with the same outcome and reason share a row.
 fn exceptions(pools: &[PoolReview], all: bool) -> Vec<Vec<Cell>> {
-    let mut outcomes = BTreeMap::<Outcome, BTreeMap<&str, Vec<(&str, &str)>>>::new();
+    let mut outcomes = BTreeMap::<NodeOutcome, BTreeMap<&str, Vec<(&str, &str)>>>::new();
     for PoolReview { pool, exceptions, .. } in pools {
         for exception in exceptions {
             let reasons = outcomes.entry(exception.outcome).or_default();

@@ -15,7 +15,7 @@ use crate::fleet::{drift, pending_mode};
 /// The gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
+pub enum NodeOutcome {
     Failed,
     RolledBack,
     Regressed,
@@ -34,31 +34,34 @@ pub enum Outcome {
     Moved,
 }
 
-impl Outcome {
+impl NodeOutcome {
     /// Follows a number.
     pub fn label(self) -> &'static str {
         match self {
-            Outcome::Failed => "failed",
-            Outcome::RolledBack => "rolled back",
-            Outcome::Regressed => "regressed",
-            Outcome::Reverting => "about to revert",
-            Outcome::Blocked => "blocked",
-            Outcome::NeedsAttention => "in need of attention",
-            Outcome::StaleAgent => "with a stale agent",
-            Outcome::NoAgent => "without an agent",
-            Outcome::Moving => "moving",
-            Outcome::NotMoved => "not moved",
-            Outcome::Unrecorded => "with no move on record",
-            Outcome::NoKubeProxy => "without kube-proxy",
-            Outcome::Moved => "moved",
+            NodeOutcome::Failed => "failed",
+            NodeOutcome::RolledBack => "rolled back",
+            NodeOutcome::Regressed => "regressed",
+            NodeOutcome::Reverting => "about to revert",
+            NodeOutcome::Blocked => "blocked",
+            NodeOutcome::NeedsAttention => "in need of attention",
+            NodeOutcome::StaleAgent => "with a stale agent",
+            NodeOutcome::NoAgent => "without an agent",
+            NodeOutcome::Moving => "moving",
+            NodeOutcome::NotMoved => "not moved",
+            NodeOutcome::Unrecorded => "with no move on record",
+            NodeOutcome::NoKubeProxy => "without kube-proxy",
+            NodeOutcome::Moved => "moved",
         }
     }
 
     pub fn tone(self) -> Tone {
         match self {
-            Outcome::Failed | Outcome::RolledBack | Outcome::Regressed | Outcome::Reverting => Tone::Bad,
-            Outcome::NoKubeProxy => Tone::Plain,
-            Outcome::Moved => Tone::Good,
+            NodeOutcome::Failed
+            | NodeOutcome::RolledBack
+            | NodeOutcome::Regressed
+            | NodeOutcome::Reverting => Tone::Bad,
+            NodeOutcome::NoKubeProxy => Tone::Plain,
+            NodeOutcome::Moved => Tone::Good,
             _ => Tone::Open,
         }
     }
@@ -71,12 +74,12 @@ impl Outcome {
         to: Mode,
         split: &Split,
         now: Timestamp,
-    ) -> (Outcome, String) {
+    ) -> (NodeOutcome, String) {
         let mode = node.mode();
         let seen = mode.map_or("no mode".to_owned(), |mode| format!("{mode} mode"));
         match node.agent(now) {
-            Agent::None => return (Outcome::NoAgent, "Its mode is unknown.".into()),
-            Agent::Stale => return (Outcome::StaleAgent, format!("It last showed {seen}.")),
+            Agent::None => return (NodeOutcome::NoAgent, "Its mode is unknown.".into()),
+            Agent::Stale => return (NodeOutcome::StaleAgent, format!("It last showed {seen}.")),
             Agent::Live => {}
         }
         let request = node.status().filter(|status| {
@@ -87,46 +90,48 @@ impl Outcome {
             record.moved.as_ref().filter(|moved| [moved.summary.from, moved.summary.to].contains(&to));
         let in_phase = |phase| request.as_ref().filter(|status| status.phase == phase);
         if let Some(status) = in_phase(Phase::Running) {
-            return (Outcome::Moving, format!("At step {}.", status.step));
+            return (NodeOutcome::Moving, format!("At step {}.", status.step));
         }
         if let Some(moved) = moved.filter(|moved| moved.phase == Phase::Failed) {
-            return (Outcome::Failed, moved.message.clone());
+            return (NodeOutcome::Failed, moved.message.clone());
         }
         if let Some(status) = in_phase(Phase::Failed).filter(|_| record.tables.is_some()) {
-            return (Outcome::Failed, status.message.clone());
+            return (NodeOutcome::Failed, status.message.clone());
         }
         if mode == Some(to) {
             if let Some(next) = pending_mode(node, split) {
-                return (Outcome::Reverting, format!("Its next kube-proxy would start in {next} mode."));
+                return (NodeOutcome::Reverting, format!("Its next kube-proxy would start in {next} mode."));
             }
             let failures = samples.iter().filter(|sample| sample.grade == Grade::Failed);
             let names = Vec::from_iter(failures.map(|sample| &*sample.name)).join(", ");
             return match fault(node, record, samples, split) {
-                _ if !names.is_empty() => (Outcome::Regressed, format!("In {names}.")),
-                Some(fault) => (Outcome::NeedsAttention, fault),
-                _ if moved.is_some_and(|moved| moved.summary.to == to) => (Outcome::Moved, String::new()),
-                _ => (Outcome::Unrecorded, format!("It runs {seen}; there is nothing to compare it with.")),
+                _ if !names.is_empty() => (NodeOutcome::Regressed, format!("In {names}.")),
+                Some(fault) => (NodeOutcome::NeedsAttention, fault),
+                _ if moved.is_some_and(|moved| moved.summary.to == to) => (NodeOutcome::Moved, String::new()),
+                _ => {
+                    (NodeOutcome::Unrecorded, format!("It runs {seen}; there is nothing to compare it with."))
+                }
             };
         }
         let blockers = record.findings.iter().filter(|finding| finding.status == Severity::Block);
         let blockers = Vec::from_iter(blockers.map(|finding| &*finding.id)).join(", ");
         match (in_phase(Phase::Failed), in_phase(Phase::Blocked), moved) {
-            (Some(status), ..) => (Outcome::Failed, status.message.clone()),
-            (_, Some(status), _) => (Outcome::Blocked, status.message.clone()),
+            (Some(status), ..) => (NodeOutcome::Failed, status.message.clone()),
+            (_, Some(status), _) => (NodeOutcome::Blocked, status.message.clone()),
             (.., Some(_)) if mode.is_none() => {
-                (Outcome::Failed, "No kube-proxy shows its mode since the move.".into())
+                (NodeOutcome::Failed, "No kube-proxy shows its mode since the move.".into())
             }
             (.., Some(moved)) if moved.phase == Phase::RolledBack || moved.summary.from == to => {
-                (Outcome::RolledBack, moved.message.clone())
+                (NodeOutcome::RolledBack, moved.message.clone())
             }
-            (.., Some(_)) => (Outcome::RolledBack, format!("It runs {seen} again.")),
+            (.., Some(_)) => (NodeOutcome::RolledBack, format!("It runs {seen} again.")),
             _ if node.verdict() == Some(Verdict::NotApplicable) => {
-                (Outcome::NoKubeProxy, "Something else serves its Services.".into())
+                (NodeOutcome::NoKubeProxy, "Something else serves its Services.".into())
             }
             _ if to == Mode::Nftables && !blockers.is_empty() => {
-                (Outcome::Blocked, format!("By {blockers}."))
+                (NodeOutcome::Blocked, format!("By {blockers}."))
             }
-            _ => (Outcome::NotMoved, format!("It shows {seen}.")),
+            _ => (NodeOutcome::NotMoved, format!("It shows {seen}.")),
         }
     }
 }

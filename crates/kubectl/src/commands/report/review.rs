@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::{
     document::Tone,
     measures::{Grade, Measure, PARITY, PROBES, Sample, VERIFY},
-    outcome::Outcome,
+    outcome::NodeOutcome,
 };
 use crate::commands::audit::pools::{Pool, tally};
 
@@ -50,7 +50,7 @@ pub struct PoolReview {
     #[serde(flatten)]
     pub pool: Pool,
     pub verdict: Verdict,
-    pub outcomes: BTreeMap<Outcome, usize>,
+    pub outcomes: BTreeMap<NodeOutcome, usize>,
     /// Each node whose outcome is not `moved`.
     pub exceptions: Vec<Exception>,
     pub measures: Vec<Measure>,
@@ -66,7 +66,7 @@ pub struct PoolReview {
 #[derive(Debug, Serialize)]
 pub struct Exception {
     pub node: String,
-    pub outcome: Outcome,
+    pub outcome: NodeOutcome,
     pub reason: String,
 }
 
@@ -95,12 +95,12 @@ impl PoolReview {
         for node in nodes {
             let record = node.record();
             let samples = Sample::all(&record, node.mode(), to);
-            let (outcome, reason) = Outcome::of(node, &record, &samples, to, split, now);
+            let (outcome, reason) = NodeOutcome::of(node, &record, &samples, to, split, now);
             *outcomes.entry(outcome).or_default() += 1;
-            if outcome != Outcome::Moved {
+            if outcome != NodeOutcome::Moved {
                 exceptions.push(Exception { node: node.name().to_owned(), outcome, reason });
             }
-            if matches!(outcome, Outcome::Moved | Outcome::Unrecorded) {
+            if matches!(outcome, NodeOutcome::Moved | NodeOutcome::Unrecorded) {
                 gaps.add(&samples);
                 let proves = |sample: &Sample| {
                     [PARITY, VERIFY].contains(&&*sample.name) && sample.grade == Grade::Passed
@@ -146,8 +146,8 @@ impl Gaps {
 }
 
 /// `1 failed, 2 not moved`: all but the nodes that moved.
-pub fn exceptions_text(outcomes: &BTreeMap<Outcome, usize>) -> String {
-    let others = outcomes.iter().filter(|(outcome, _)| **outcome != Outcome::Moved);
+pub fn exceptions_text(outcomes: &BTreeMap<NodeOutcome, usize>) -> String {
+    let others = outcomes.iter().filter(|(outcome, _)| **outcome != NodeOutcome::Moved);
     tally(others.map(|(outcome, count)| (*count, outcome.label())))
 }
 
@@ -169,8 +169,9 @@ fn conclude(pools: &[PoolReview], to: Mode, split: &Split) -> (Verdict, String) 
         .for_each(|(key, count)| *outcomes.entry(*key).or_default() += count);
     let nodes = outcomes.values().sum();
     let arrived: usize = pools.iter().filter_map(|pool| pool.pool.modes.get(&to)).sum();
-    let is_settled =
-        |outcome: &Outcome| matches!(outcome, Outcome::Moved | Outcome::Unrecorded | Outcome::NoKubeProxy);
+    let is_settled = |outcome: &NodeOutcome| {
+        matches!(outcome, NodeOutcome::Moved | NodeOutcome::Unrecorded | NodeOutcome::NoKubeProxy)
+    };
     let (exceptions, unproven) =
         (exceptions_text(&outcomes), some_of(pools.iter().flat_map(|pool| &pool.unproven)));
     let (verdict, rest) = if outcomes.keys().any(|outcome| outcome.tone() == Tone::Bad) {

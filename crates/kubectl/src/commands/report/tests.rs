@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     compose, html, markdown,
     measures::SIGNALS,
-    outcome::Outcome::{self, *},
+    outcome::NodeOutcome::{self, *},
     review::{Review, Scope, Verdict},
 };
 use crate::commands::audit::pools::tests::{NOW, node};
@@ -46,7 +46,7 @@ fn failed_verify(finished: &str) -> Value {
 fn a_report_is_green_only_with_nothing_to_do() {
     use Verdict::*;
     let (new, old) = ("nftables", "ipvs");
-    let cases: [(Option<i64>, &str, Change, Outcome, Verdict); 25] = [
+    let cases: [(Option<i64>, &str, Change, NodeOutcome, Verdict); 25] = [
         (Some(1), new, |r| r["kube_proxies"] = json!(2), NeedsAttention, Incomplete),
         (Some(1), new, |r| r["tables"] = json!("a standby serves"), NeedsAttention, Incomplete),
         (

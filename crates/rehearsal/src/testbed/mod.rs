@@ -21,12 +21,12 @@ use proxyshift_model::{Observation, Protocol};
 use socket2::{Domain, Socket, Type};
 
 use self::wire::Wire;
-use crate::{Error, Fate, Flow, Outcome, verdict::Trace};
+use crate::{Error, Fate, Fates, Flow, verdict::Trace};
 
 /// A twin's connections take room in the kernel's one hash table, and ports in its own.
 const FLOWS_BETWEEN_FLUSHES: usize = 256;
 
-pub struct Stage<'a> {
+pub struct Testbed<'a> {
     pub twin: Twin,
     host_root: &'a Path,
     listeners: Vec<Socket>,
@@ -58,15 +58,15 @@ impl Scope for Everything {
     }
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Testbed<'a> {
     pub fn build(
         image: &Image,
         listeners: &BTreeSet<Listening>,
         host_root: &'a Path,
-    ) -> Result<Stage<'a>, Error> {
-        let mut stage = Stage { twin: Twin::build(image)?, host_root, listeners: Vec::new() };
-        stage.listen(listeners)?;
-        Ok(stage)
+    ) -> Result<Testbed<'a>, Error> {
+        let mut testbed = Testbed { twin: Twin::build(image)?, host_root, listeners: Vec::new() };
+        testbed.listen(listeners)?;
+        Ok(testbed)
     }
 
     /// In place of all that listened before.
@@ -167,7 +167,7 @@ impl<'a> Stage<'a> {
         &self,
         flows: impl Iterator<Item = &'f Flow> + Send,
         effort: Effort,
-    ) -> Result<Vec<Outcome>, Error> {
+    ) -> Result<Vec<Fates>, Error> {
         self.twin.enter(|twin| {
             let (mut wire, mut outcomes) = (Wire::open(twin)?, Vec::new());
             for flow in flows {
@@ -216,8 +216,8 @@ impl Effort {
     }
 }
 
-fn outcome(wire: &mut Wire<'_>, flow: &Flow, effort: Effort) -> Outcome {
-    let (mut outcome, mut quiet) = (Outcome::default(), 0);
+fn outcome(wire: &mut Wire<'_>, flow: &Flow, effort: Effort) -> Fates {
+    let (mut outcome, mut quiet) = (Fates::default(), 0);
     wire.patience = effort.patience();
     loop {
         quiet = if outcome.0.insert(wire.connect(flow)) { 0 } else { quiet + 1 };
