@@ -139,8 +139,8 @@ impl Move {
         let (goal, is_same) = (self.journal.goal(), look.identity() == replacement.old);
         let is_quiet = look.switch != SwitchStatus::Working
             && cx.since(*replacement.done_since.get_or_insert(cx.now.clock)) > QUIET;
-        let may_be_earlier =
-            replacement.old.is_none() || (self.journal.is_restart() && self.journal.is_turning_back());
+        // On a full disk, the journal does not tell of an earlier way back's command.
+        let may_be_earlier = replacement.old.is_none() || self.journal.is_turning_back();
         let is_replaced = match replacement.old {
             // One that comes up now may be an earlier switch's, and this switch about to replace it.
             _ if may_be_earlier
