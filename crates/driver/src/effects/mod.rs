@@ -151,7 +151,8 @@ impl Driver<'_> {
             Effect::JudgeTraffic { has_yielded } => self.judge_traffic(has_yielded)?,
             Effect::FindFelix => self.tell(Fact::Felix(observe::felix())),
             Effect::Diagnose => {
-                self.tell(Fact::Diagnosed(self.held.proxy_watch.examine(&host.finder.host_root)))
+                self.tell(Fact::Diagnosed(self.held.proxy_watch.examine(&host.finder.host_root)));
+                self.held.proxy_watch.start_over();
             }
 
             Effect::FindSwitch { is_restart } => self.find_switch(is_restart),
@@ -171,10 +172,7 @@ impl Driver<'_> {
                 return Ok(Some(Input::SwitchPrepared(process.flatten())));
             }
             Effect::StartSwitch => self.held.switch.iter_mut().for_each(Switch::start),
-            Effect::CancelSwitch => {
-                self.held.proxy_watch.start_over();
-                self.held.switch.iter_mut().for_each(Switch::cancel);
-            }
+            Effect::CancelSwitch => self.held.switch.iter_mut().for_each(Switch::cancel),
             Effect::KillCommand((pid, _)) => _ = killpg(Pid::from_raw(pid), Signal::SIGKILL),
 
             Effect::Serve { with_ipvs } => self.serve(with_ipvs)?,

@@ -37,6 +37,7 @@ pub(super) struct LiveCopy {
     /// Of a handover that has ended.
     last_families: Option<Vec<Family>>,
     keeper: Option<Keeper>,
+    has_sought_api: bool,
     api: Option<Reader>,
     watch: Option<JoinHandle<()>>,
     with_ipvs: bool,
@@ -85,7 +86,7 @@ impl Driver<'_> {
     }
 
     pub(super) fn watch_services(&mut self) -> Result<(), Error> {
-        if self.held.copy.api.is_some() {
+        if std::mem::replace(&mut self.held.copy.has_sought_api, true) {
             return Ok(());
         }
         match self.node.host.reader() {

@@ -38,8 +38,9 @@ pub(super) struct Context {
     pub is_abort_asked: bool,
     pub standby_lost: Option<Fault>,
     pub can_restart: bool,
-    /// How many stuck connections the standby has released, once it has been written.
-    pub released: Option<usize>,
+    pub has_written_standby: bool,
+    /// How many stuck connections that has released.
+    pub released: usize,
     /// The old kube-proxy's sync that the copy has, and that process.
     pub followed: (Option<Timestamp>, Option<ProcessId>),
     pub follows_api: Option<bool>,
@@ -64,7 +65,8 @@ impl Context {
             is_abort_asked: false,
             standby_lost: None,
             can_restart: false,
-            released: None,
+            has_written_standby: false,
+            released: 0,
             followed: (None, None),
             follows_api: None,
             traffic_judged: Duration::ZERO,
@@ -81,7 +83,7 @@ impl Context {
             Fact::Caution(text) => self.caution(text),
             Fact::StandbyLost(fault) => self.standby_lost = Some(fault),
             Fact::Switch { can_restart } => self.can_restart = can_restart,
-            Fact::Serving(released) => self.released = Some(released),
+            Fact::Serving(released) => (self.has_written_standby, self.released) = (true, released),
             Fact::Followed { sync, process } => self.followed = (sync, process),
             Fact::Carried(carried) => {
                 report.flows_carried += carried.flows;
@@ -167,6 +169,11 @@ impl Context {
             .filter(|lost| !lost.is_empty())
             .map(Failure::Unanswered)
             .map_or(Ok(()), Err)
+    }
+
+    /// The cautions so far still hold.
+    pub fn begin_report(&mut self, from: Mode, to: Mode) {
+        self.report = Report { cautions: std::mem::take(&mut self.report.cautions), ..Report::new(from, to) };
     }
 
     /// For the report's two modes.

@@ -24,7 +24,7 @@ pub(super) struct Guarding {
 
 impl Guarding {
     pub fn begin(journal: Journal, cx: &mut Context) -> Box<Guarding> {
-        cx.perform([Effect::WatchServices, Effect::SaveRoutes]);
+        cx.perform([Effect::SaveRoutes]);
         cx.observe_after(Duration::ZERO, true, journal.switch_process);
         Box::new(Guarding {
             journal,
@@ -43,7 +43,7 @@ impl Guarding {
         match input {
             Input::Elapsed => return Some(cx.finish_plainly(Phase::Succeeded, "kube-proxy serves.".into())),
             // The standby that would not go is no longer kept current.
-            Input::Failed(_) if self.has_tried_to_yield => cx.released = None,
+            Input::Failed(_) if self.has_tried_to_yield => cx.has_written_standby = false,
             Input::Failed(_) => self.is_disk_full = true,
             Input::Observed(look) => {
                 cx.follow(&self.journal, &look);
@@ -55,7 +55,7 @@ impl Guarding {
                     cx.perform_and_go_on([Effect::RemoveStandby]);
                     return None;
                 }
-                if cx.released.is_none() {
+                if !cx.has_written_standby {
                     cx.attempt(Effect::Serve { with_ipvs: self.journal.involves(Mode::Ipvs) });
                     pause = AFTER_A_WRITE;
                 } else if needs_rules && self.has_read_rules {

@@ -54,6 +54,10 @@ pub fn step(State { context: mut cx, mut activity }: State, input: Input, now: N
         (Input::Failed(fault), Activity::Ended) => Some(cx.finish(Err(fault.into()))),
         (_, Activity::Ended) => None,
     };
+    // Each later activity may write a standby, which must be able to follow the API.
+    if !matches!(next, None | Some(Transition::End)) {
+        cx.perform([Effect::WatchServices]);
+    }
     let activity = match next {
         None => activity,
         Some(Transition::Move(journal)) => Activity::Moving(Move::begin(*journal, &mut cx)),

@@ -167,11 +167,7 @@ impl Soaking {
             }
         };
         cx.end_step(Step::Soak, self.began, false, self.breach.insert(breach).to_string());
-        cx.perform([
-            Effect::Diagnose,
-            Effect::CancelSwitch,
-            Effect::FindSwitch { is_restart: cx.report.from == to },
-        ]);
+        cx.perform([Effect::Diagnose, Effect::FindSwitch { is_restart: cx.report.from == to }]);
         cx.observe(false);
         None
     }

@@ -9,7 +9,7 @@ use proxyshift_model::{
 use super::context::{Context, Transition};
 use crate::{
     Attempt, Baseline, Copied, Direction, Effect, Event, Failure, Fault, Input, Journal, LastMove, Look,
-    Records, Report, Request, Span,
+    Records, Request, Span,
 };
 
 /// A kube-proxy in a long sync may miss a question.
@@ -42,6 +42,8 @@ pub(super) struct Start {
     is_rollback: bool,
     proxy: Option<KubeProxy>,
     node_port_addresses: Vec<IpAddr>,
+    /// What this move cannot keep, to be said once the step has ended.
+    foreseen: Vec<String>,
     /// What it has last said that it waits for.
     obstacle: Option<String>,
 }
@@ -188,12 +190,8 @@ impl Start {
             journal.reject(look.process().filter(|_| journal.switched));
         }
         cx.notice(format!("Taking up the handover from {from} to {to}, which stopped at {step}."));
-        let report = Report {
-            frontends_before: self.frontends,
-            probes_before: journal.probes.clone(),
-            ..cx.report.clone()
-        };
-        cx.report = Report { from, to, ..report };
+        cx.report.frontends_before = self.frontends;
+        (cx.report.from, cx.report.to, cx.report.probes_before) = (from, to, journal.probes.clone());
         Some(Transition::Resume(Box::new(journal), look.clone()))
     }
 
@@ -209,9 +207,8 @@ impl Start {
                 if !look.is_synced {
                     return self.learn_outcome(to, look, cx);
                 }
-                cx.report = Report { probes_before: reading.probes, ..Report::new(from, to) };
-                // A way back needs a standby that follows the API.
-                cx.perform([Effect::WatchServices]);
+                cx.begin_report(from, to);
+                cx.report.probes_before = reading.probes;
                 return Ok(Some(Transition::Soak(format!("kube-proxy had {}.", cx.report.change()))));
             }
             (Request::Migrate(to), _) => return self.begin(to, look, cx),
@@ -319,7 +316,8 @@ impl Start {
         };
         let is_restart = cx.request == Request::Restart;
         let to = if is_restart { proxy.mode } else { to };
-        (cx.report, self.began) = (Report::new(proxy.mode, to), cx.now.clock);
+        cx.begin_report(proxy.mode, to);
+        self.began = cx.now.clock;
         if is_restart && proxy.process.is_none() {
             return Err(Failure::ProcessHidden);
         } else if proxy.mode == to && !is_restart {
@@ -328,6 +326,7 @@ impl Start {
             ));
         }
         cx.announce(Event::Began { step: Step::Prepare, attempt: None, is_turning_back: false });
+        // The watch begins this early so that its list is there when the rules are copied.
         cx.perform([Effect::FindSwitch { is_restart }, Effect::WatchServices]);
         if !cx.options.dry_run && !self.is_rollback {
             // The check's seconds show what is usual.
@@ -378,7 +377,7 @@ impl Start {
             is_rollback: self.is_rollback,
             ..cx.new_journal(proxy, foreign_servers)
         });
-        (cx.report.frontends_before, cx.report.cautions) = (frontends, cautions);
+        (cx.report.frontends_before, self.foreseen) = (frontends, cautions);
         cx.perform([Effect::Probe]);
     }
 
@@ -392,7 +391,7 @@ impl Start {
         };
         let frontends = counted(cx.report.frontends_before, "frontend");
         cx.end_step(Step::Prepare, self.began, true, format!("{}, {frontends}, {probed}", Verdict::Ready));
-        std::mem::take(&mut cx.report.cautions).into_iter().for_each(|caution| cx.caution(caution));
+        self.foreseen.drain(..).for_each(|caution| cx.caution(caution));
         cx.report.probes_before = probes;
         if cx.options.dry_run {
             return Some(cx.finish_with_report(Phase::Succeeded, "Nothing was changed.".into()));

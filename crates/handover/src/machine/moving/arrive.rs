@@ -212,8 +212,8 @@ impl Move {
             _ => {}
         }
         let released = match cx.released {
-            None | Some(0) => String::new(),
-            Some(count) => format!(", {} released", counted(count, "stuck connection")),
+            0 => String::new(),
+            count => format!(", {} released", counted(count, "stuck connection")),
         };
         self.complete(
             format!("{}{released}{}", counted(cx.report.frontends_before, "frontend"), tallied(results)),

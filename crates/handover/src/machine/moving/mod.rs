@@ -74,12 +74,11 @@ impl Move {
     }
 
     pub fn resume(journal: Journal, look: &Look, cx: &mut Context) -> Box<Move> {
-        // After a crash in the last steps the standby may be long gone, and must not come back with what
-        // is now a stale copy.
-        cx.perform([Effect::WatchServices]);
         if !journal.is_rollback && !journal.is_turning_back() {
             cx.attempt(Effect::StartWitness);
         }
+        // After a crash in the last steps the standby may be long gone, and must not come back with what
+        // is now a stale copy.
         Move::at(first_step(&journal, journal.step >= Step::Yield, look), journal, cx)
     }
 
