@@ -13,9 +13,10 @@ use crate::{
     schedule::{Api, Interruption, Schedule, Switch},
 };
 
-const COMMAND_PID: i32 = 7;
 /// Enough for the effects between a diagnosis and its announcement.
 const MOMENT: Duration = Duration::from_millis(50);
+/// By then a kube-proxy that dies at its start has done so.
+const LATE: Duration = Duration::from_secs(1);
 
 /// The node, and what outlives a run around it.
 pub struct World {
@@ -25,6 +26,8 @@ pub struct World {
     pub effects: usize,
     /// When the switch command ends, and the mode that it brings.
     command: Option<(Duration, Mode)>,
+    /// Of the latest one. Each has its own, below kube-proxy's.
+    command_pid: i32,
     /// What the agent's status would keep of the request.
     pub attempt: Option<Attempt>,
     pub log: Option<Vec<String>>,
@@ -44,6 +47,9 @@ struct Process {
     prepared: Option<(Mode, bool)>,
     has_failed_switch: bool,
     has_started_switch: bool,
+    holds_slot: bool,
+    has_missed_api: bool,
+    cautions: Vec<String>,
 }
 
 pub enum End {
@@ -60,7 +66,15 @@ impl World {
         let mut node = Node::serving_in(schedule.from, schedule.delay);
         node.tempers = schedule.tempers.clone();
         schedule.changes.iter().for_each(|&(after, change)| node.schedule(after, change));
-        World { node, schedule, effects: 0, command: None, attempt: None, log: keeps_log.then(Vec::new) }
+        World {
+            node,
+            schedule,
+            effects: 0,
+            command: None,
+            command_pid: 0,
+            attempt: None,
+            log: keeps_log.then(Vec::new),
+        }
     }
 
     /// One process, from its start to its end.
@@ -99,6 +113,9 @@ impl World {
             let mut effects = Vec::new();
             process.facts.extend(until.filter(|until| self.node.clock > *until).map(|_| Fact::AbortAsked));
             for input in std::mem::take(&mut process.facts).into_iter().map(Input::Fact).chain([next]) {
+                if let Input::Fact(Fact::Caution(text)) = &input {
+                    process.cautions.push(text.clone());
+                }
                 let more;
                 (state, more) = step(state, input, self.node.now());
                 effects.extend(more);
@@ -113,10 +130,22 @@ impl World {
                     return Err(format!("{effect:?} follows an effect that gives an input"));
                 }
                 if let Effect::Finish(result) = effect {
+                    if process.holds_slot {
+                        return Err("it has kept its slot".into());
+                    }
+                    let report = result.as_ref().as_ref().ok().and_then(|outcome| outcome.report.as_ref());
+                    if report.is_some_and(|report| {
+                        process.cautions.iter().any(|one| !report.cautions.contains(one))
+                    }) {
+                        return Err("its report lacks a caution".into());
+                    }
                     return Ok(End::Finished(result));
                 }
                 if self.is_interrupted(&effect, &mut process) {
                     return Ok(End::Killed);
+                }
+                if matches!(effect, Effect::SaveJournal(_)) && self.node.clock < self.schedule.slots_free_at {
+                    return Err("it has begun without a slot".into());
                 }
                 let is_slow =
                     matches!(effect, Effect::Observe { .. } | Effect::Wait(_) | Effect::Check { .. });
@@ -133,9 +162,13 @@ impl World {
                 let is_removal = matches!(effect, Effect::Remove { .. } | Effect::RemoveStandby);
                 // A standby that has gone since the machine's last look is not its fault.
                 let served = self.node.serves() && process.saw_standby == self.node.standby.is_some();
+                let was_needed = self.node.standby.is_some() && self.node.awaits_restart();
                 let result = self.perform(effect, &mut process);
                 if is_removal && served && !self.node.serves() {
                     return Err("an effect has removed what served".into());
+                }
+                if was_needed && self.node.standby.is_none() && !self.node.is_exposed {
+                    return Err("the standby has gone with a restart still to come".into());
                 }
                 self.node.pass(Duration::from_millis(5));
                 given = result.unwrap_or_else(|fault| Some(Input::Failed(fault)));
@@ -160,6 +193,12 @@ impl World {
                 Interruption::KillWithin => {
                     let carries = matches!(effect, Effect::CarryFlows | Effect::Follow { then_carry: true });
                     (self.node.holds_packets, ends) = (self.node.holds_packets || carries, true);
+                }
+                Interruption::KillAndDamage => {
+                    self.node.disk.is_journal_damaged = self.node.unfinished().is_some();
+                    // Only the journal told of a restart that is still to come.
+                    self.node.is_exposed |= self.node.disk.is_journal_damaged && self.node.awaits_restart();
+                    ends = true;
                 }
                 Interruption::Reboot => {
                     self.node.reboot();
@@ -208,8 +247,10 @@ impl World {
                 return Ok(Some(Input::Elapsed));
             }
             Effect::Load => {
-                node.copy = node.unfinished().and(node.disk.routes.clone());
-                let (journal, history) = (Ok(node.disk.journal.clone()), Ok(node.disk.history));
+                let is_whole = !node.disk.is_journal_damaged;
+                node.copy = node.unfinished().filter(|_| is_whole).and(node.disk.routes.clone());
+                let journal = is_whole.then(|| node.disk.journal.clone()).ok_or(fault("a wrong checksum"));
+                let history = Ok(node.disk.history);
                 let (boot_id, baseline) = (node.boots.to_string(), node.disk.baseline.clone());
                 return Ok(Some(Input::Loaded(Box::new(Records {
                     boot_id,
@@ -220,7 +261,7 @@ impl World {
                 }))));
             }
             Effect::SaveJournal(journal) => self.write(|disk| disk.journal = Some(*journal))?,
-            Effect::RemoveJournal => node.disk.journal = None,
+            Effect::RemoveJournal => (node.disk.journal, node.disk.is_journal_damaged) = (None, false),
             Effect::SaveLastMove(history) => self.write(|disk| disk.history = Some(history))?,
             Effect::SaveBaseline(baseline) => self.write(|disk| disk.baseline = baseline)?,
             Effect::SaveRoutes => self.save_routes()?,
@@ -229,6 +270,11 @@ impl World {
                     node.copy.as_ref().is_some_and(|copy| copy.get(service) != node.api.get(service))
                 };
                 (node.changed, node.is_api_watched) = ((0..16).filter(differs).collect(), true);
+            }
+            Effect::WatchServices if self.schedule.api == Api::Absent => {
+                if !std::mem::replace(&mut process.has_missed_api, true) {
+                    process.facts.push(Fact::Caution("there is no API".into()));
+                }
             }
             Effect::FollowApi(follows) => node.follows_api = follows,
             Effect::JudgeTraffic { has_yielded } => {
@@ -289,13 +335,17 @@ impl World {
                 process.facts.push(Fact::Diagnosed(Postmortem { ending, log, log_command: None }));
             }
             Effect::FindSwitch { .. } => process.facts.push(Fact::Switch { can_restart }),
-            Effect::TakeSlot { .. } => return Ok(Some(Input::Slot(None))),
+            Effect::TakeSlot { .. } => {
+                process.holds_slot = node.clock >= self.schedule.slots_free_at;
+                return Ok(Some(Input::Slot((!process.holds_slot).then(|| "another node".into()))));
+            }
+            Effect::ReleaseSlot => process.holds_slot = false,
             Effect::PrepareSwitch { mode, is_way_back } => {
                 // It waits for this process's own earlier command.
                 let earlier = self.command.filter(|_| process.has_started_switch);
                 node.pass(earlier.map_or(Duration::ZERO, |(end, _)| end.saturating_sub(node.clock)));
                 process.prepared = Some((mode, is_way_back));
-                return Ok(Some(Input::SwitchPrepared(Some((COMMAND_PID, 0)))));
+                return Ok(Some(Input::SwitchPrepared(Some((self.command_pid + 1, 0)))));
             }
             Effect::StartSwitch => self.start_switch(process),
             Effect::KillCommand(_) => {
@@ -337,9 +387,15 @@ impl World {
 
     fn start_switch(&mut self, process: &mut Process) {
         let Some((mode, is_way_back)) = process.prepared.take() else { return };
+        self.command_pid += 1;
+        let interruption = self.schedule.after_switches.pop_front();
+        self.schedule.interruptions.extend(interruption.map(|one| (self.effects + 1, one)));
         let lag = self.schedule.command_lag;
-        (self.command, process.has_started_switch) = (Some((self.node.clock + lag, mode)), true);
-        process.has_failed_switch = self.schedule.switch == Switch::Fails && mode == self.schedule.to;
+        let is_late = self.schedule.switch == Switch::FailsLate && mode == self.schedule.to;
+        let end = self.node.clock + lag + if is_late { self.node.delay + LATE } else { Duration::ZERO };
+        (self.command, process.has_started_switch) = (Some((end, mode)), true);
+        process.has_failed_switch =
+            is_late || (self.schedule.switch == Switch::Fails && mode == self.schedule.to);
         if self.schedule.is_restart() && is_way_back {
             // The command puts the earlier image or configuration back.
             (self.node.tempers, process.has_failed_switch) = Default::default();
@@ -358,7 +414,7 @@ impl World {
             Some(_) if process.has_failed_switch => SwitchStatus::Failed(fault("no such unit")),
             _ => SwitchStatus::Done,
         };
-        let is_alive = if pid == Some(COMMAND_PID) {
+        let is_alive = if pid == Some(self.command_pid) {
             command.is_some()
         } else {
             self.node.proxy.as_ref().is_some_and(|proxy| Some(proxy.pid) == pid)

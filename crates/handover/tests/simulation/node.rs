@@ -55,7 +55,20 @@ pub enum Happening {
     Sync(i32),
     Die(i32),
     ChangeBackend(u8),
+    Create(u8),
     Delete(u8),
+}
+
+impl Happening {
+    /// The one that it changes in the API.
+    fn service(self) -> Option<u8> {
+        match self {
+            Happening::ChangeBackend(service) | Happening::Create(service) | Happening::Delete(service) => {
+                Some(service)
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -65,6 +78,7 @@ pub struct Disk {
     pub history: Option<LastMove>,
     pub baseline: Option<Baseline>,
     pub is_full: bool,
+    pub is_journal_damaged: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -86,7 +100,7 @@ pub struct Node {
     pub changed: BTreeSet<u8>,
     pub is_api_watched: bool,
     /// Since when each of the standby's routes has been out of date, and the longest that any was.
-    stale_since: BTreeMap<(u8, u8), Duration>,
+    stale_since: BTreeMap<(u8, Option<u8>), Duration>,
     pub longest_stale: Duration,
     pub holds_packets: bool,
     pub disk: Disk,
@@ -150,6 +164,10 @@ impl Node {
         self.agenda.retain(|(_, one)| *one != happening);
     }
 
+    pub fn awaits_restart(&self) -> bool {
+        self.agenda.iter().any(|(_, one)| matches!(one, Happening::Restart(_)))
+    }
+
     pub fn pass(&mut self, time: Duration) {
         let end = self.clock + time;
         while let Some(index) =
@@ -168,7 +186,7 @@ impl Node {
         (self.proxy, self.standby, self.holds_packets, self.is_excused) = (None, None, false, true);
         self.boots += 1;
         self.rules.clear();
-        self.agenda.retain(|(_, one)| matches!(one, Happening::ChangeBackend(_) | Happening::Delete(_)));
+        self.agenda.retain(|(_, one)| one.service().is_some());
         self.schedule(self.delay, Happening::Start(self.configured));
     }
 
@@ -198,14 +216,15 @@ impl Node {
         if self.keeps_standby && self.standby.is_some() {
             self.standby.clone_from(&self.copy);
         }
-        let stale = self.standby.iter().flatten().filter(|(service, backend)| {
-            (self.is_api_watched || self.keeps_standby)
-                && **backend != MISROUTED
-                && self.api.get(service) != Some(backend)
+        let standby = self.standby.as_ref().filter(|_| self.is_api_watched || self.keeps_standby);
+        let routes = standby.into_iter().flat_map(|standby| {
+            standby.keys().chain(self.api.keys()).map(|service| (*service, standby.get(service).copied()))
+        });
+        let stale = routes.filter(|(service, backend)| {
+            *backend != Some(MISROUTED) && self.api.get(service) != backend.as_ref()
         });
         let since = |route| self.stale_since.get(&route).copied().unwrap_or(self.clock);
-        self.stale_since =
-            stale.map(|(&service, &backend)| ((service, backend), since((service, backend)))).collect();
+        self.stale_since = stale.map(|route| (route, since(route))).collect();
         let longest = self.stale_since.values().map(|since| self.clock - *since).max();
         self.longest_stale = self.longest_stale.max(longest.unwrap_or_default());
     }
@@ -278,17 +297,12 @@ impl Node {
             Happening::ChangeBackend(service) => {
                 _ = self.api.entry(service).and_modify(|backend| *backend += 1)
             }
+            Happening::Create(service) => _ = self.api.entry(service).or_insert(1),
             Happening::Delete(service) => _ = self.api.remove(&service),
         }
-        if let (Happening::ChangeBackend(service) | Happening::Delete(service), true) =
-            (happening, self.is_api_watched)
-        {
-            self.changed.insert(service);
-        }
+        self.changed.extend(happening.service().filter(|_| self.is_api_watched));
         let has_synced = self.proxy.as_ref().is_some_and(|proxy| proxy.synced[0].is_some());
-        if let (Happening::ChangeBackend(_) | Happening::Delete(_), Some(pid), true) =
-            (happening, running, has_synced)
-        {
+        if let Some(pid) = running.filter(|_| has_synced && happening.service().is_some()) {
             self.schedule(Duration::from_millis(300), Happening::Sync(pid));
         }
     }

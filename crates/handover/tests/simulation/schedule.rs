@@ -1,6 +1,9 @@
 //! All that is left to chance in one simulation.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use fastrand::Rng;
 use proxyshift_handover::{Options, Request, Soak};
@@ -22,8 +25,12 @@ pub struct Schedule {
     pub api: Api,
     pub changes: Vec<(Duration, Happening)>,
     pub soak: Duration,
+    /// Other nodes hold every slot until then.
+    pub slots_free_at: Duration,
     /// Each before the effect with this number, counted over all runs.
     pub interruptions: Vec<(usize, Interruption)>,
+    /// One just after each start of a switch.
+    pub after_switches: VecDeque<Interruption>,
     pub is_standby_broken: bool,
     /// So many times each guard fails to write or remove the standby, before it can.
     pub guard_hiccups: u8,
@@ -34,8 +41,10 @@ pub struct Schedule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Switch {
     Command,
-    /// These two work on the way back.
+    /// These three work on the way back.
     Fails,
+    /// It restarts kube-proxy, and fails some time later.
+    FailsLate,
     DoesNothing,
     Operator,
 }
@@ -53,6 +62,8 @@ pub enum Interruption {
     Kill,
     /// In the middle of the effect, where that makes a difference.
     KillWithin,
+    /// A kill, after which the journal cannot be read.
+    KillAndDamage,
     Reboot,
     FillDisk,
     BreakStandby,
@@ -73,7 +84,9 @@ impl Schedule {
             api: Api::Answers,
             changes: Vec::new(),
             soak: Duration::ZERO,
+            slots_free_at: Duration::ZERO,
             interruptions: Vec::new(),
+            after_switches: VecDeque::new(),
             is_standby_broken: false,
             guard_hiccups: 0,
             sequels: Vec::new(),
@@ -93,33 +106,20 @@ impl Schedule {
         );
         let tempers = [(to, temper, 2), (from, pick(rng, &[Dies, Hangs]), 20)];
         // The first stands for the `kubernetes` Service.
-        let change = |rng: &mut Rng| match rng.bool() {
-            true => Happening::ChangeBackend(rng.u8(LASTING.start + 1..LASTING.end)),
-            false => Happening::Delete(LASTING.end + rng.u8(..2)),
+        let change = |rng: &mut Rng| match rng.u8(..4) {
+            0 => Happening::Delete(LASTING.end + rng.u8(..4)),
+            1 => Happening::Create(LASTING.end + rng.u8(..4)),
+            _ => Happening::ChangeBackend(rng.u8(LASTING.start + 1..LASTING.end)),
         };
         let interruption = |rng: &mut Rng| {
             let most = pick(rng, &[60, 120, 400]);
-            (
-                rng.usize(1..most),
-                pick(
-                    rng,
-                    &[
-                        Abort,
-                        Abort,
-                        Kill,
-                        Kill,
-                        Kill,
-                        KillWithin,
-                        Reboot,
-                        FillDisk,
-                        BreakStandby,
-                        LoseStandby,
-                    ],
-                ),
-            )
+            let usual = [Abort, Abort, Kill, Kill, Kill, KillWithin];
+            let rare = [KillAndDamage, Reboot, FillDisk, BreakStandby, LoseStandby];
+            (rng.usize(1..most), pick(rng, &[&usual[..], &rare].concat()))
         };
         let schedule = Schedule {
-            guard_hiccups: u8::from(seed % 5 == 3),
+            guard_hiccups: pick(rng, &[0, 0, 0, 0, 1]),
+            slots_free_at: Duration::from_secs(pick(rng, &[0, 0, 0, 6])),
             operator_acts: rng.u8(..5) > 0,
             command_lag: millis(rng, 3000),
             delay: Duration::from_millis(100) + millis(rng, 2000),
@@ -136,10 +136,20 @@ impl Schedule {
             ..Schedule::plain(
                 from,
                 to,
-                pick(rng, &[Command, Command, Command, Operator, Operator, Fails, DoesNothing]),
+                pick(rng, &[Command, Command, Command, Operator, Operator, Fails, FailsLate, DoesNothing]),
             )
         };
-        if seed.is_multiple_of(20) { schedule.failing_its_soak() } else { schedule }
+        match rng.u8(..20) {
+            0 => schedule.failing_its_soak(),
+            1..3 => schedule.crashing(rng),
+            _ => schedule,
+        }
+    }
+
+    /// Each time with a restart still to come, which chance alone seldom brings about twice.
+    fn crashing(self, rng: &mut Rng) -> Schedule {
+        let first = pick(rng, &[Interruption::Kill, Interruption::FillDisk]);
+        Schedule { switch: Switch::Command, after_switches: [first, Interruption::Kill].into(), ..self }
     }
 
     /// With Services that go on changing through the way back.
@@ -173,9 +183,9 @@ impl Schedule {
         Options { timeout: TIMEOUT, soak: Some(soak), ..Options::default() }
     }
 
-    /// The way there, the soak, the way back, and a minute for all that is not waiting.
+    /// The slot, the way there, the soak, the way back, and a minute for all that is not waiting.
     pub fn longest_run(&self) -> Duration {
-        TIMEOUT + self.soak + Duration::from_secs(120 + 60)
+        self.slots_free_at + TIMEOUT + self.soak + Duration::from_secs(120 + 60)
     }
 }
 
