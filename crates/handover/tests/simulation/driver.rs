@@ -271,10 +271,9 @@ impl World {
                 };
                 (node.changed, node.is_api_watched) = ((0..16).filter(differs).collect(), true);
             }
-            Effect::WatchServices if self.schedule.api == Api::Absent => {
-                if !std::mem::replace(&mut process.has_missed_api, true) {
-                    process.facts.push(Fact::Caution("there is no API".into()));
-                }
+            Effect::WatchServices if self.schedule.api == Api::Absent && !process.has_missed_api => {
+                process.has_missed_api = true;
+                process.facts.push(Fact::Caution("there is no API".into()));
             }
             Effect::FollowApi(follows) => node.follows_api = follows,
             Effect::JudgeTraffic { has_yielded } => {
