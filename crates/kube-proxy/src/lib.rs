@@ -18,7 +18,7 @@ pub use kubeconfig::ApiServer;
 pub use launch::as_given;
 pub use listener::{Listening, listening};
 pub use metrics::{Histogram, Latency, LatencyKind};
-pub use port::progress;
+pub use port::{has_metrics_port, progress};
 pub use postmortem::{ProxyWatch, last_errors, recent_log};
 pub use process::{identify, is_alive};
 pub use view::{ProcessView, Resolved};

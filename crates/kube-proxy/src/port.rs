@@ -131,6 +131,11 @@ pub fn progress(config: &ProxyConfig) -> Option<(SyncState, BTreeMap<Option<Fami
     Some((metrics.sync(), syncs.map(|((_, family), histogram)| (*family, histogram.count)).collect()))
 }
 
+/// False only if nothing listens where this configuration puts the metrics.
+pub fn has_metrics_port(config: &ProxyConfig) -> bool {
+    !matches!(listening(&likely_addresses(Some(config))), Ok(None))
+}
+
 fn agent() -> Agent {
     let settings = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
     let settings = settings.max_response_header_size(LARGEST_HEAD);

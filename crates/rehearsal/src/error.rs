@@ -15,6 +15,10 @@ pub enum Error {
     ProxyHidden,
     #[error("kube-proxy did not sync in the twin within {} s", .0.as_secs())]
     NoSync(Duration),
+    #[error(
+        "kube-proxy did not open its metrics port in the twin, so its sync cannot be seen: check `metricsBindAddress`"
+    )]
+    NoMetrics,
     #[error("kube-proxy's rules cannot be copied, as this is not understood: {0}")]
     NotUnderstood(String),
     #[error("this node has no link {}", printable(.0))]

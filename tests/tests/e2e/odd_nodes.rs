@@ -139,6 +139,10 @@ fn a_host_without_programs_moves_and_kube_proxys_metrics_may_be_anywhere_but_off
     run("cleanup --apply").exits(1).says("iptables-legacy-restore").says("cannot be started");
     old().assert_same(&before);
 
+    // The running one has its metrics, and the next would not.
+    lab.sh("sed -i s/192.168.60.10:20249/192.168.60.99:20249/ kube-proxy.yaml");
+    lab.proxyshift("check --to iptables").exits(3).says("did not open its metrics port in the twin");
+
     // An empty address means the default, so the metrics are off only where kube-proxy cannot listen.
     lab.spawn_proxy(Proxy::mode("nftables").config("metricsBindAddress: 192.168.60.99:10249"));
     eventually("its sync", || lab.proxy_tried_each_family());

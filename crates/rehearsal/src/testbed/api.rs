@@ -1,6 +1,13 @@
 //! All that the twin's kube-proxy sees of a cluster: fixed lists, on the twin's own loopback.
 
-use std::{convert::Infallible, future, net::SocketAddr, sync::Arc, thread, time::Duration};
+use std::{
+    convert::Infallible,
+    future,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    thread,
+    time::{Duration, Instant},
+};
 
 use hyper::{
     Method, Request, Response, StatusCode, header::CONTENT_TYPE, server::conn::http1, service::service_fn,
@@ -23,38 +30,48 @@ const RANGES_FIRST: Duration = Duration::from_secs(1);
 /// Serves until it is dropped.
 pub struct Api {
     pub address: SocketAddr,
+    served: Arc<Served>,
     _stop: oneshot::Sender<()>,
+}
+
+struct Served {
+    objects: Objects,
+    has_ranges: watch::Sender<bool>,
+    services_listed: OnceLock<Instant>,
 }
 
 impl Api {
     /// Listens in the calling thread's network namespace.
     pub fn serve(objects: Objects) -> Result<Api, Error> {
+        let has_ranges = watch::Sender::new(objects.service_ranges.is_empty());
+        let served = Arc::new(Served { objects, has_ranges, services_listed: OnceLock::new() });
         let serve = || -> std::io::Result<Api> {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
             let (address, (stop, stopped)) = (listener.local_addr()?, oneshot::channel());
-            runtime.spawn(accept(listener, Arc::new(objects)));
+            runtime.spawn(accept(listener, served.clone()));
             thread::Builder::new().spawn(move || runtime.block_on(stopped))?;
-            Ok(Api { address, _stop: stop })
+            Ok(Api { address, served, _stop: stop })
         };
         serve().map_err(failed_to("serve the twin's API"))
     }
+
+    /// How long ago the Services were first listed.
+    pub fn since_listing(&self) -> Option<Duration> {
+        self.served.services_listed.get().map(Instant::elapsed)
+    }
 }
 
-async fn accept(listener: TcpListener, objects: Arc<Objects>) {
-    let has_ranges = watch::Sender::new(objects.service_ranges.is_empty());
+async fn accept(listener: TcpListener, served: Arc<Served>) {
     while let Ok((stream, _)) = listener.accept().await {
-        let (objects, has_ranges) = (objects.clone(), has_ranges.clone());
-        let service = service_fn(move |request| answer(request, objects.clone(), has_ranges.clone()));
+        let served = served.clone();
+        let service = service_fn(move |request| answer(request, served.clone()));
         tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
     }
 }
 
-async fn answer<B>(
-    request: Request<B>,
-    objects: Arc<Objects>,
-    has_ranges: watch::Sender<bool>,
-) -> Result<Response<String>, Infallible> {
+async fn answer<B>(request: Request<B>, served: Arc<Served>) -> Result<Response<String>, Infallible> {
+    let Served { objects, has_ranges, services_listed } = &*served;
     let asks =
         |option: &str| request.uri().query().is_some_and(|query| query.split('&').any(|one| one == option));
     let path = request.uri().path();
@@ -76,6 +93,7 @@ async fn answer<B>(
         "services" => {
             let _ = timeout(RANGES_FIRST, has_ranges.subscribe().wait_for(|has| *has)).await.map(drop);
             sleep(Duration::from_millis(10)).await;
+            services_listed.get_or_init(Instant::now);
             list("ServiceList", &objects.services)
         }
         "endpointslices" => list("EndpointSliceList", &objects.slices),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use proxyshift_kernel::twin::{Inside, Program, Running};
-use proxyshift_kube_proxy::{Listening, ProcessView, last_errors, listening, progress};
+use proxyshift_kube_proxy::{Listening, ProcessView, has_metrics_port, last_errors, listening, progress};
 use proxyshift_model::{Family, Mode, ProxyProcess, Setting, StoredConfig, SyncState};
 use serde_json::{Value, json};
 
@@ -22,6 +22,8 @@ const LONGEST_START: Duration = Duration::from_secs(300);
 /// How long a sync that was tried may take to show. One gauge for both families hides which was tried.
 const DOUBT: Duration = Duration::from_millis(300);
 const DOUBT_WITH_ONE_GAUGE: Duration = Duration::from_secs(10);
+/// kube-proxy opens its metrics port before it lists the Services, if it can.
+const TO_OPEN_METRICS: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(25);
 
 /// What kube-proxy said, when it died or could not write its rules.
@@ -53,6 +55,9 @@ impl Start<'_> {
             thread::sleep(POLL);
             if let Some(status) = proxy.ended()? {
                 return Ok(Err(Refusal::of(&proxy, &format!("it ended with {status}"))));
+            }
+            if api.since_listing() > Some(TO_OPEN_METRICS) && !has_metrics_port(&self.stored.config) {
+                return Err(Error::NoMetrics);
             }
             let Some((sync, tries)) = progress(&self.stored.config) else { continue };
             let has_tried = |family| {
