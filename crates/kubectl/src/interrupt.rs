@@ -7,7 +7,7 @@ use proxyshift_terminal::{Format, WARN, progress};
 /// As a shell reports a command that SIGINT has ended.
 const INTERRUPTED: i32 = 130;
 
-/// On a thread of its own, since a question or a drain blocks the main one.
+/// On a thread of its own, since a question blocks the main one.
 pub fn tell_of(advice: &'static str, format: Format) {
     let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
     let _ = thread::Builder::new().spawn(move || {

@@ -64,7 +64,8 @@ fn a_rollout_by_command_checks_drains_waits_for_its_slot_and_resumes() {
         .kubectl("-n proxyshift create poddisruptionbudget a --selector app=a --min-available 1")
         .success();
     let drained = format!("{rollout} --drain --drain-timeout 1s");
-    plugin(&lab, &drained).exits(1).says("could not be drained");
+    // No controller has seen the budget, so the API server has kubectl retry for 100 s.
+    plugin(&lab, &drained).exits(1).says("could not be drained in time");
     assert_eq!(
         (&lab.api.node()["spec"]["unschedulable"], mode_label(&lab)),
         (&Value::Null, json!("iptables"))

@@ -6,8 +6,12 @@ use anyhow::{Context, ensure};
 use proxyshift_cluster::{Error, FixtureSet, Rest};
 use proxyshift_rollout::{CORDONED_ANNOTATION, Node};
 use serde_json::json;
+use tokio::{process::Command, time::timeout};
 
 use crate::{connection::Connection, fleet::patch_nodes};
+
+/// Beyond its own timeout, which kubectl does not heed while the API server tells it to retry an eviction.
+const TO_GIVE_UP: Duration = Duration::from_secs(6);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Drain {
@@ -15,7 +19,7 @@ pub struct Drain {
     #[arg(long)]
     pub drain: bool,
 
-    /// How long a drain may take
+    /// How long a drain may take, or 0 for no limit
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = proxyshift_model::period)]
     drain_timeout: Duration,
 
@@ -32,17 +36,23 @@ impl Drain {
             let cordon = json!({ "metadata": { "annotations": { CORDONED_ANNOTATION: "true" } }, "spec": { "unschedulable": true } });
             patch_nodes(api, &name, &cordon).await?;
         }
-        let mut kubectl = connection.kubectl();
+        let mut kubectl = Command::from(connection.kubectl());
         kubectl.args([
             "drain",
             "--ignore-daemonsets",
             // Echo pods have no controller, and serve the probes of other nodes too.
             &format!("--pod-selector=!{}", FixtureSet::LABEL),
-            &format!("--timeout={}s", self.drain_timeout.as_secs()),
+            &format!("--timeout={}s", self.drain_timeout.as_secs_f64()),
         ]);
         kubectl.args(self.delete_emptydir_data.then_some("--delete-emptydir-data")).args(["--", node.name()]);
-        let status =
-            kubectl.stdin(Stdio::null()).stdout(std::io::stderr()).status().context("cannot run kubectl")?;
+        let mut running = (kubectl.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true).spawn())
+            .context("cannot run kubectl")?;
+        let limit =
+            if self.drain_timeout.is_zero() { Duration::MAX } else { self.drain_timeout + TO_GIVE_UP };
+        let status = timeout(limit, running.wait()).await;
+        let status = status.with_context(|| {
+            format!("{} could not be drained in time, and has not been moved", node.name())
+        })??;
         ensure!(status.success(), "{} could not be drained, and has not been moved", node.name());
         Ok(())
     }
