@@ -127,7 +127,7 @@ fn open_flow(to: SocketAddr, traffic: &Traffic) -> Result<UdpSocket> {
     socket.connect(to)?;
     socket.set_read_timeout(Some(traffic.silence))?;
     ask_backend(&socket).with_context(|| format!("{to} does not answer over UDP"))?;
-    socket.set_read_timeout(Some(traffic.deadline))?;
+    socket.set_read_timeout(Some(traffic.deadline.min(Traffic::LONGEST_UDP_WAIT)))?;
     Ok(socket)
 }
 

@@ -33,6 +33,9 @@ impl Traffic {
     /// The pause between the questions of a busy connection, and of the UDP flow.
     pub const TICK: Duration = Duration::from_millis(100);
 
+    /// Nobody sends a datagram again, so waiting out a long deadline would only stall the flow.
+    pub const LONGEST_UDP_WAIT: Duration = Duration::from_secs(15);
+
     /// 50 new connections a second, and 8 busy and 8 idle ones.
     #[track_caller]
     pub fn to(tcp: &str) -> Self {
