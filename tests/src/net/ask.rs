@@ -2,6 +2,7 @@ use std::{
     fmt,
     io::{self, ErrorKind, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::atomic::{AtomicU16, Ordering},
     time::Duration,
 };
 
@@ -135,13 +136,10 @@ impl Question {
         if self.source_port.is_some() {
             // No TIME_WAIT, so that the port is free for the next question.
             socket.set_linger(Some(Duration::ZERO))?;
-            socket.set_reuse_address(true)?;
         }
-        // A question put before a Service has rules leaves an untranslated conntrack entry, which for two
-        // minutes fails any connection from its port. Linux gives `bind` the odd ports and `connect` the even
-        // ones, so binding keeps questions off the ports that `Traffic` will use.
+        socket.set_reuse_address(true)?;
         let source = self.source.unwrap_or(any_address(self.to));
-        socket.bind(&SocketAddr::new(source, self.source_port.unwrap_or(0)).into())?;
+        socket.bind(&SocketAddr::new(source, self.source_port.unwrap_or_else(fresh_port)).into())?;
         socket.connect_timeout(&self.to.into(), self.timeout)?;
         if self.only_connects {
             return Ok(format!("- {}", any_address(self.to)));
@@ -155,6 +153,14 @@ impl Question {
         }
         Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
     }
+}
+
+/// A question put before a Service has rules leaves an untranslated conntrack entry, which for two minutes
+/// fails any connection from its port. So questions take turns with the ports above the ephemeral ones.
+fn fresh_port() -> u16 {
+    const FIRST: u16 = 61_440;
+    static ASKED: AtomicU16 = AtomicU16::new(0);
+    FIRST + ASKED.fetch_add(1, Ordering::Relaxed) % (u16::MAX - FIRST + 1)
 }
 
 pub(super) fn any_address(peer: SocketAddr) -> IpAddr {
