@@ -24,6 +24,7 @@ pub(super) struct Replacement {
     /// The kube-proxy that is in the way.
     old: Option<(Mode, Option<ProcessId>)>,
     was_goal: bool,
+    began: Duration,
     done_since: Option<Duration>,
     waiting: Waiting,
 }
@@ -94,6 +95,7 @@ impl Move {
         let replacement = Replacement {
             old: look.identity(),
             was_goal: look.shows_goal(&self.journal),
+            began: cx.now.clock,
             done_since: None,
             waiting,
         };
@@ -122,8 +124,8 @@ impl Move {
         self.then(Task::Replace(replacement), [], cx)
     }
 
-    pub(super) fn start_switch(&mut self, replacement: Replacement, cx: &mut Context) -> Progress {
-        self.journal.switched = true;
+    pub(super) fn start_switch(&mut self, mut replacement: Replacement, cx: &mut Context) -> Progress {
+        (self.journal.switched, replacement.began) = (true, cx.now.clock);
         cx.perform([Effect::StartSwitch]);
         cx.observe_after(Duration::ZERO, false, replacement.process());
         self.awaiting(Task::Replace(replacement))
@@ -145,7 +147,7 @@ impl Move {
             // One that comes up now may be an earlier switch's, and this switch about to replace it.
             _ if may_be_earlier
                 && look.switch == SwitchStatus::Working
-                && self.time_in_step(cx) < 2 * GRACE =>
+                && cx.since(replacement.began) < 2 * GRACE =>
             {
                 false
             }
