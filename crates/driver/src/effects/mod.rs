@@ -6,7 +6,6 @@ mod standby;
 mod witness;
 
 use std::{
-    cell::OnceCell,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
@@ -56,7 +55,7 @@ struct Held {
     witness: Option<witness::Watching>,
     server_keeper: Option<foreign_servers::ServerKeeper>,
     /// Looked up once, so that later probes need no API.
-    probes: OnceCell<Probes>,
+    probes: Option<Probes>,
     meter: Meter,
     /// Chosen late, so that a handover that is taken up serves before it asks the API.
     switch: Option<Switch>,
@@ -242,22 +241,21 @@ impl Driver<'_> {
         self.tell(Fact::Switch { can_restart: self.held.switch.is_some() });
     }
 
-    fn probe(&self) -> Vec<ProbeResult> {
+    fn probe(&mut self) -> Vec<ProbeResult> {
         let host = self.node.host;
-        let probes = self.held.probes.get_or_init(|| {
-            let probes = Probes::find(host);
-            if matches!(records::pending(&host.state), Ok(None)) {
-                probes.await_rules(host);
-            }
-            if probes.expire_within(
-                self.options.timeout + self.options.soak.map_or(Duration::ZERO, |soak| soak.period),
-            ) {
-                let caution =
-                    "Caution: the fixtures may expire before this ends, and their probes are then skipped.";
-                (self.node.on_event)(Event::Notice(caution.into()));
-            }
-            probes
-        });
-        probes.run_in_handover(host, self.node.targets)
+        let probes = self.held.probes.take().unwrap_or_else(|| self.find_probes());
+        self.held.probes.insert(probes).run_in_handover(host, self.node.targets)
+    }
+
+    fn find_probes(&mut self) -> Probes {
+        let (host, soak) = (self.node.host, self.options.soak.map_or(Duration::ZERO, |soak| soak.period));
+        let probes = Probes::find(host);
+        if matches!(records::pending(&host.state), Ok(None)) {
+            probes.await_rules(host);
+        }
+        if probes.expire_within(self.options.timeout + soak) {
+            self.caution("the fixtures may expire before this ends, and their probes are then skipped");
+        }
+        probes
     }
 }

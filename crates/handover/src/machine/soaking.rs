@@ -199,6 +199,7 @@ impl Soaking {
                     ..cx.new_journal(proxy, copied.foreign_servers)
                 };
                 cx.announce(Event::TurnedBack(breach.clone()));
+                copied.cautions.into_iter().for_each(|caution| cx.caution(caution));
                 let save = Effect::SaveJournal(Box::new(self.journal.insert(journal).clone()));
                 cx.perform_and_go_on([Effect::SaveRoutes, save]);
             }

@@ -167,7 +167,7 @@ impl World {
                 if is_removal && served && !self.node.serves() {
                     return Err("an effect has removed what served".into());
                 }
-                if was_needed && self.node.standby.is_none() && !self.node.is_exposed {
+                if was_needed && self.node.standby.is_none() && !self.node.may_have_a_gap() {
                     return Err("the standby has gone with a restart still to come".into());
                 }
                 self.node.pass(Duration::from_millis(5));
@@ -196,8 +196,8 @@ impl World {
                 }
                 Interruption::KillAndDamage => {
                     self.node.disk.is_journal_damaged = self.node.unfinished().is_some();
-                    // Only the journal told of a restart that is still to come.
-                    self.node.is_exposed |= self.node.disk.is_journal_damaged && self.node.awaits_restart();
+                    self.node.is_restart_forgotten |=
+                        self.node.disk.is_journal_damaged && self.node.awaits_restart();
                     ends = true;
                 }
                 Interruption::Reboot => {
@@ -303,14 +303,13 @@ impl World {
                     Vec::new(),
                 )));
             }
-            Effect::CopyRules { .. } => {
+            Effect::CopyRules { to } => {
                 node.earlier_temper = node.temper();
                 (node.copy, node.follows_api) = (Some(node.live_rules()).filter(|_| node.is_synced()), false);
-                return node
-                    .copy
-                    .as_ref()
-                    .map(|_| Some(Input::Copied(Copied::default())))
-                    .ok_or(fault("no rules to copy"));
+                node.copy.as_ref().ok_or(fault("no rules to copy"))?;
+                let cautions = vec![format!("{to} mode lacks something")];
+                process.cautions.extend(cautions.clone());
+                return Ok(Some(Input::Copied(Copied { cautions, ..Copied::default() })));
             }
             Effect::Probe => {
                 let status = if node.fails_probes() { ProbeStatus::Fail } else { ProbeStatus::Pass };

@@ -115,6 +115,8 @@ pub struct Node {
     pub is_excused: bool,
     /// Its standby was taken from it, so any restart may leave a gap.
     pub is_exposed: bool,
+    /// Only a journal that is now damaged told of it. Set until that restart has led to a sync.
+    pub is_restart_forgotten: bool,
     /// The first moment at which a lasting Service had nothing to serve it.
     pub went_dark: Option<Duration>,
 }
@@ -146,6 +148,7 @@ impl Node {
             agenda: vec![(Duration::ZERO, Happening::Start(mode))],
             is_excused: true,
             is_exposed: false,
+            is_restart_forgotten: false,
             went_dark: None,
         };
         node.pass(delay + Duration::from_secs(1));
@@ -162,6 +165,10 @@ impl Node {
 
     pub fn cancel(&mut self, happening: Happening) {
         self.agenda.retain(|(_, one)| *one != happening);
+    }
+
+    pub fn may_have_a_gap(&self) -> bool {
+        self.is_exposed || self.is_restart_forgotten
     }
 
     pub fn awaits_restart(&self) -> bool {
@@ -231,9 +238,12 @@ impl Node {
 
     fn check_service(&mut self) {
         self.keep_standby();
+        self.is_restart_forgotten = self.is_restart_forgotten && (self.awaits_restart() || !self.is_synced());
         match self.serves() {
             true => self.is_excused &= !self.is_synced(),
-            false if !self.is_excused && !self.is_exposed => _ = self.went_dark.get_or_insert(self.clock),
+            false if !self.is_excused && !self.may_have_a_gap() => {
+                _ = self.went_dark.get_or_insert(self.clock)
+            }
             false => {}
         }
     }

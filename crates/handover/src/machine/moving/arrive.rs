@@ -194,7 +194,7 @@ impl Move {
             results.iter().any(|now| now.name() == then.name() && now.status != ProbeStatus::Skipped)
         };
         if let Some(probe) = self.journal.probes.iter().find(|then| !has_run(then)) {
-            cx.notice(format!("Caution: {} passed before, and cannot be run {situation}.", probe.name()));
+            cx.caution(format!("{} passed before, and cannot be run {situation}", probe.name()));
         }
         let Some((first, others)) = regressions.split_first() else { return self.after_probes(&results, cx) };
         let names = [format!("{} ({})", first.name(), first.detail)]
