@@ -365,7 +365,7 @@ impl World {
                 let (sync, pid) =
                     (proxy.and_then(|proxy| proxy.synced[0]), proxy.map(|proxy| (proxy.pid, 0)));
                 process.facts.push(Fact::Followed { sync, process: pid });
-                node.copy = Some(node.live_rules());
+                node.follow_rules();
                 let _ = self.save_routes();
             }
             Effect::RemoveStandby => (node.standby, node.keeps_standby) = (None, false),

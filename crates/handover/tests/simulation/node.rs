@@ -99,6 +99,8 @@ pub struct Node {
     /// Those that the API has changed, and the copied rules have not.
     pub changed: BTreeSet<u8>,
     pub is_api_watched: bool,
+    /// The rules showed a change that the API had undone before its watch began. Nothing tells which is right.
+    disputed: BTreeSet<u8>,
     /// Since when each of the standby's routes has been out of date, and the longest that any was.
     stale_since: BTreeMap<(u8, Option<u8>), Duration>,
     pub longest_stale: Duration,
@@ -137,6 +139,7 @@ impl Node {
             follows_api: false,
             changed: BTreeSet::new(),
             is_api_watched: false,
+            disputed: BTreeSet::new(),
             stale_since: BTreeMap::new(),
             longest_stale: Duration::ZERO,
             holds_packets: false,
@@ -212,6 +215,18 @@ impl Node {
     pub fn end_process(&mut self) {
         (self.copy, self.keeps_standby, self.follows_api, self.is_api_watched) = (None, false, false, false);
         self.changed.clear();
+        self.disputed.clear();
+    }
+
+    pub fn follow_rules(&mut self) {
+        let rules = self.live_rules();
+        let is_disputed = |service: &u8| {
+            self.is_api_watched
+                && !self.changed.contains(service)
+                && rules.get(service) != self.api.get(service)
+        };
+        self.disputed = (0..16).filter(is_disputed).collect();
+        self.copy = Some(rules);
     }
 
     /// As the keeper does.
@@ -230,6 +245,8 @@ impl Node {
         let stale = routes.filter(|(service, backend)| {
             *backend != Some(MISROUTED) && self.api.get(service) != backend.as_ref()
         });
+        let stale =
+            stale.filter(|(service, _)| !self.disputed.contains(service) || self.changed.contains(service));
         let since = |route| self.stale_since.get(&route).copied().unwrap_or(self.clock);
         self.stale_since = stale.map(|route| (route, since(route))).collect();
         let longest = self.stale_since.values().map(|since| self.clock - *since).max();
