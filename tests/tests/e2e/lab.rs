@@ -155,6 +155,7 @@ fn a_question_put_before_the_rules_costs_later_traffic_nothing() {
     let lab = Lab::new();
     // So few ports that the traffic would meet those of the questions.
     lab.client.sh("sysctl -qw net.ipv4.ip_local_port_range='40000 40399'");
+    // Another Service's rule, without which the node would track no connection.
     lab.sh("iptables -t nat -A PREROUTING -d 10.96.0.1 -j DNAT --to 10.244.0.3");
     for _ in 0..40 {
         assert!(!lab.client.ask(tcp("10.96.0.100:80").timeout(Duration::from_millis(10))).answered());

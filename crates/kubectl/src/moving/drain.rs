@@ -45,14 +45,13 @@ impl Drain {
             &format!("--timeout={}s", self.drain_timeout.as_secs_f64()),
         ]);
         kubectl.args(self.delete_emptydir_data.then_some("--delete-emptydir-data")).args(["--", node.name()]);
-        let mut running = (kubectl.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true).spawn())
-            .context("cannot run kubectl")?;
+        kubectl.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true);
         let limit =
             if self.drain_timeout.is_zero() { Duration::MAX } else { self.drain_timeout + TO_GIVE_UP };
-        let status = timeout(limit, running.wait()).await;
-        let status = status.with_context(|| {
-            format!("{} could not be drained in time, and has not been moved", node.name())
-        })??;
+        let status = timeout(limit, kubectl.status())
+            .await
+            .with_context(|| format!("{} could not be drained in time, and has not been moved", node.name()))?
+            .context("cannot run kubectl")?;
         ensure!(status.success(), "{} could not be drained, and has not been moved", node.name());
         Ok(())
     }

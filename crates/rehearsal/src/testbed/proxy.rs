@@ -56,10 +56,12 @@ impl Start<'_> {
             if let Some(status) = proxy.ended()? {
                 return Ok(Err(Refusal::of(&proxy, &format!("it ended with {status}"))));
             }
-            if api.since_listing() > Some(TO_OPEN_METRICS) && !has_metrics_port(&self.stored.config) {
-                return Err(Error::NoMetrics);
-            }
-            let Some((sync, tries)) = progress(&self.stored.config) else { continue };
+            let Some((sync, tries)) = progress(&self.stored.config) else {
+                if api.since_listing() > Some(TO_OPEN_METRICS) && !has_metrics_port(&self.stored.config) {
+                    return Err(Error::NoMetrics);
+                }
+                continue;
+            };
             let has_tried = |family| {
                 [Some(family), None].iter().any(|key| tries.get(key).is_some_and(|&count| count > 0))
             };
